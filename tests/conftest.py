@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """Every test is seeded, runs in its own folder and leaves the environment as it was."""
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    monkeypatch.chdir(tmp_path)
+    environment = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(environment)
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    folder = os.environ.get("GAPA_DATA_DIR")
+    if not folder or not (Path(folder) / "concrete" / "concrete.csv").is_file():
+        pytest.skip("GAPA_DATA_DIR does not point at the benchmark data")
+    return Path(folder)
