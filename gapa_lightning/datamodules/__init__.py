@@ -1,0 +1,9 @@
+"""Data sets that yield raw `(x, y)` batches, with `y` shaped `(batch, 1)`."""
+
+from gapa_lightning.datamodules.airline import AirlineDataModule
+from gapa_lightning.datamodules.flights import FlightsDataModule
+from gapa_lightning.datamodules.taxi import TaxiDataModule
+from gapa_lightning.datamodules.toy import ToyDataModule
+from gapa_lightning.datamodules.year import YearDataModule
+
+__all__ = ["AirlineDataModule", "FlightsDataModule", "TaxiDataModule", "ToyDataModule", "YearDataModule"]
