@@ -88,4 +88,5 @@ class SplitDataModule(LightningDataModule, ABC):
     def _loader(self, split: str, batch_size: int, shuffle: bool = False) -> DataLoader[Pair]:
         # Outside a Trainer, as with gl.fit, nobody else calls setup.
         self.setup()
-        return DataLoader(Rows(*self.splits[split]), batch_size, shuffle, collate_fn=_already_collated)
+        rows = Rows(*self.splits[split])
+        return DataLoader(rows, batch_size=batch_size, shuffle=shuffle, collate_fn=_already_collated)

@@ -1,5 +1,6 @@
 """Reading a file of known layout into tensors, and saying where it departs from that layout."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from zipfile import BadZipFile
@@ -7,6 +8,7 @@ from zipfile import BadZipFile
 import numpy as np
 import pandas as pd
 import torch
+from pandas.errors import ParserWarning
 
 from gapa_lightning.datamodules.base import Pair
 from gapa_lightning.errors import GAPAError
@@ -17,9 +19,11 @@ def read_table(file: Path, *, header: bool = True, rows: int | None = None) -> p
     try:
         if file.suffix.lower() == ".parquet":
             return pd.read_parquet(file).iloc[:rows]
-        # Left to itself, pandas shifts every column by one when the lines end in a comma.
-        return pd.read_csv(file, header=0 if header else None, nrows=rows, index_col=False)
-    except (ValueError, OSError, EOFError, BadZipFile) as error:
+        # Left to itself, pandas shifts every column by one when the first row is longer than the header.
+        # With index_col=False it allows a trailing comma, but only warns when it drops a value.
+        with warnings.catch_warnings(action="error", category=ParserWarning):
+            return pd.read_csv(file, header=0 if header else None, nrows=rows, index_col=False)
+    except (ValueError, OSError, EOFError, BadZipFile, ParserWarning) as error:
         raise GAPAError(
             f"{file} cannot be read ({str(error).strip()}). Supply a complete .parquet file, or "
             "comma-separated UTF-8 text."
