@@ -1,0 +1,190 @@
+"""Scores of predictions, as torchmetrics. Each takes `update(prediction, target)`.
+
+They are means over every output of every example, in the target's units. Ignored labels do not count.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.functional.classification import binary_auroc
+from torchmetrics.utilities import dim_zero_cat
+
+from gapa_lightning.conformal import check_level
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
+from gapa_lightning.targets import IGNORED, aligned
+
+__all__ = ["CQM", "CRPS", "ECE", "NLL", "Accuracy", "Brier", "Coverage", "IntervalWidth", "UnfamiliarAUROC"]
+
+
+class _Mean(Metric):
+    """The mean of `_values` over its first axis, summed in float64 and across ranks."""
+
+    full_state_update = False
+    total: Tensor
+    count: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = (), **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.add_state("total", torch.zeros(shape, dtype=torch.float64), dist_reduce_fx="sum")
+        self.add_state("count", torch.tensor(0), dist_reduce_fx="sum")
+
+    def _values(self, prediction: Any, target: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def update(self, prediction: Prediction, target: Tensor) -> None:
+        values = self._values(prediction, target).reshape(-1, *self.total.shape)
+        self.total += values.sum(0, dtype=torch.float64)
+        self.count += len(values)
+
+    def compute(self) -> Tensor:
+        return self.total / self.count
+
+
+class NLL(_Mean):
+    """Negative log likelihood in nats, for regression or classes."""
+
+    higher_is_better = False
+
+    def _values(self, prediction: RegressionPrediction | ClassPrediction, target: Tensor) -> Tensor:
+        if isinstance(prediction, RegressionPrediction):
+            return -prediction.log_prob(target)
+        log_probs, labels = _labelled(prediction, target)
+        return -log_probs.gather(1, labels[:, None])
+
+
+class CRPS(_Mean):
+    """Continuous ranked probability score."""
+
+    higher_is_better = False
+
+    def _values(self, prediction: RegressionPrediction, target: Tensor) -> Tensor:
+        return prediction.crps(target)
+
+
+class CQM(_Mean):
+    """`0.1 Σ |coverage(k/10) - k/10|` over the central intervals for `k = 1 … 9`."""
+
+    higher_is_better = False
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__((9,), **kwargs)
+
+    @property
+    def _levels(self) -> Tensor:
+        return torch.arange(1, 10, dtype=torch.float64, device=self.device) / 10
+
+    def _values(self, prediction: RegressionPrediction, target: Tensor) -> Tensor:
+        return (2 * prediction.cdf(target)[..., None] - 1).abs() <= self._levels
+
+    def compute(self) -> Tensor:
+        return 0.1 * (super().compute() - self._levels).abs().sum()
+
+
+class _AtLevel(_Mean):
+    def __init__(self, level: float = 0.9, *, conformal: bool = False, **kwargs: Any) -> None:
+        check_level(level)
+        super().__init__(**kwargs)
+        self.level, self.conformal = level, conformal
+
+
+class Coverage(_AtLevel):
+    """The share of targets inside the central interval of probability `level`."""
+
+    def _values(self, prediction: RegressionPrediction, target: Tensor) -> Tensor:
+        lower, upper = prediction.interval(self.level, self.conformal)
+        target = aligned(target, lower.shape)
+        return (lower <= target) & (target <= upper)
+
+
+class IntervalWidth(_AtLevel):
+    """The mean width of the central interval of probability `level`."""
+
+    def _values(self, prediction: RegressionPrediction, target: Tensor) -> Tensor:
+        lower, upper = prediction.interval(self.level, self.conformal)
+        return upper - lower
+
+
+class Accuracy(_Mean):
+    """The share of labels that the largest logit names. It needs no calibrated probabilities."""
+
+    higher_is_better = True
+
+    def _values(self, prediction: ClassPrediction, target: Tensor) -> Tensor:
+        labels, axis = prediction._labels(target), prediction._class_axis
+        chosen = prediction.mean[..., None] > 0 if axis is None else prediction.mean.argmax(axis, True)
+        return (chosen == labels)[labels != IGNORED]
+
+
+class Brier(_Mean):
+    """Squared error of the probabilities, summed over classes; with one logit per label, `(p - y)²`."""
+
+    higher_is_better = False
+
+    def _values(self, prediction: ClassPrediction, target: Tensor) -> Tensor:
+        log_probs, labels = _labelled(prediction, target)
+        errors = (log_probs.exp() - torch.nn.functional.one_hot(labels, log_probs.shape[1])).square()
+        return errors[:, 1] if prediction._class_axis is None else errors.sum(1)
+
+
+class ECE(_Mean):
+    """Expected calibration error of the predicted class, in 15 equal bins of confidence.
+
+    It keeps one sum for each bin, where torchmetrics' own keeps every prediction.
+    """
+
+    higher_is_better = False
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__((15,), **kwargs)
+
+    def _values(self, prediction: ClassPrediction, target: Tensor) -> Tensor:
+        log_probs, labels = _labelled(prediction, target)
+        confidence, chosen = log_probs.exp().max(1)
+        bins = len(self.total)
+        inside = (confidence * bins).floor().clamp_max(bins - 1)[:, None] == torch.arange(bins).to(labels)
+        return inside * (confidence - (chosen == labels).to(confidence))[:, None]
+
+    def compute(self) -> Tensor:
+        return super().compute().abs().sum()
+
+
+class UnfamiliarAUROC(Metric):
+    """How well `"novelty"` or `"entropy"` tells an unfamiliar set from a familiar one.
+
+    Call `update(prediction, unfamiliar=False)` for one set and `unfamiliar=True` for the other.
+    """
+
+    full_state_update = False
+    higher_is_better = True
+    scores: list[Tensor]
+    labels: list[Tensor]
+
+    def __init__(self, score: str = "novelty", **kwargs: Any) -> None:
+        if score not in ("novelty", "entropy"):
+            raise GAPAError(f'The score {score!r} is unknown. Pass "novelty" or "entropy".')
+        super().__init__(**kwargs)
+        self.score = score
+        self.add_state("scores", [], dist_reduce_fx="cat")
+        self.add_state("labels", [], dist_reduce_fx="cat")
+
+    def update(self, prediction: Prediction, unfamiliar: bool) -> None:
+        scores = torch.atleast_1d(getattr(prediction, self.score))
+        self.scores.append(scores.reshape(len(scores), -1).double().mean(1))
+        self.labels.append(torch.full((len(scores),), int(unfamiliar), device=scores.device))
+
+    def compute(self) -> Tensor:
+        labels = dim_zero_cat(self.labels)
+        if len(labels.unique()) < 2:
+            raise GAPAError("AUROC needs both sets. Update it with unfamiliar=False and with unfamiliar=True.")
+        return binary_auroc(dim_zero_cat(self.scores), labels)
+
+
+def _labelled(prediction: ClassPrediction, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Log probabilities `(labels, outcomes)` and the labels, without the ignored ones."""
+    axis = prediction._class_axis or -1
+    labels = prediction._labels(target).squeeze(axis)
+    known = labels != IGNORED
+    return prediction._log_probs.movedim(axis, -1)[known], labels[known]
