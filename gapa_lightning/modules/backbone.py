@@ -1,0 +1,246 @@
+"""An MLP to train when the user has no network of their own."""
+
+import math
+from collections import OrderedDict
+from itertools import islice
+from typing import Any, Literal
+
+import torch
+from lightning.fabric.utilities.data import sized_len
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from gapa_lightning.batches import real_rows
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.modules.scaling import flat_pair, measure_scaling
+from gapa_lightning.storage import check_version
+
+FORMAT_VERSION = 1
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU}
+# The default length of training is whichever is shorter.
+DEFAULT_STEPS = 20_000
+DEFAULT_EPOCHS = 200
+
+
+class BackboneModule(LightningModule):
+    """An MLP from raw inputs to the target's own units, or to logits where the targets are integers.
+
+    Its sizes and scalers come from the training data, or from the weights that it loads. The layers of
+    `network` are `linear1`, `activation1`, ..., `output`.
+
+    Args:
+        depth: Hidden layers.
+        width: Neurons in each hidden layer.
+        activation: Follows each hidden layer.
+        learning_rate: Adam's, at the first step.
+        weight_decay: Adam's L2 penalty.
+        schedule: Whether the learning rate decays to zero over the run.
+        steps: Optimiser steps, where the Trainer has neither `max_steps` nor `max_epochs`. By default
+            20,000 steps or 200 epochs, whichever is shorter.
+    """
+
+    input_mean: Tensor
+    input_scale: Tensor
+    target_mean: Tensor
+    target_scale: Tensor
+
+    def __init__(
+        self,
+        *,
+        depth: int = 3,
+        width: int = 200,
+        activation: Literal["tanh", "relu", "gelu"] = "tanh",
+        learning_rate: float = 3e-3,
+        weight_decay: float = 0.0,
+        schedule: Literal["cosine", "constant"] = "cosine",
+        steps: int | None = None,
+    ) -> None:
+        super().__init__()
+        if activation not in ACTIVATIONS:
+            raise GAPAError(f"There is no activation {activation!r}. Choose from {', '.join(ACTIVATIONS)}.")
+        if schedule not in ("cosine", "constant"):
+            raise GAPAError(f"There is no schedule {schedule!r}. Choose from cosine, constant.")
+        for name, value in dict(depth=depth, width=width, learning_rate=learning_rate, steps=steps).items():
+            if value is not None and not value > 0:
+                raise GAPAError(f"{name} is {value}. Pass a positive number.")
+        if weight_decay < 0:
+            raise GAPAError(f"weight_decay is {weight_decay}. Pass zero or a positive number.")
+        self.save_hyperparameters()
+        # Not read from hparams: the CLI fills those with the outer module's when this one is an argument.
+        self.depth, self.width, self.activation = depth, width, activation
+        self.learning_rate, self.weight_decay = learning_rate, weight_decay
+        self.schedule, self.steps = schedule, steps
+        self.network = nn.Sequential()
+        for name in ("input_mean", "input_scale", "target_mean", "target_scale"):
+            self.register_buffer(name, torch.empty(0))
+        self._sums: dict[str, float] = {}
+
+    def forward(self, x: Tensor) -> Tensor:
+        """`(batch, ...)` to `(batch, outputs)`."""
+        mean = self.input_mean
+        if x.shape[1:] != mean.shape:
+            x = self._flatten(x)
+        return torch.addcmul(self.target_mean, self.network((x - mean) / self.input_scale), self.target_scale)
+
+    def _flatten(self, x: Tensor) -> Tensor:
+        if not self.network:
+            raise GAPAError("This BackboneModule has no weights yet. Fit it, or load a checkpoint.")
+        inputs = len(self.input_mean)
+        if math.prod(x.shape[1:]) != inputs:
+            raise GAPAError(
+                f"The input has shape {tuple(x.shape)}, but the network was trained on rows of {inputs} "
+                f"values. Pass a batch shaped (batch, {inputs})."
+            )
+        return x.reshape(-1, inputs)
+
+    # Sizes, which only data or weights can tell.
+
+    def _build(self, inputs: int, outputs: int) -> None:
+        layers: OrderedDict[str, nn.Module] = OrderedDict()
+        for number in range(1, self.depth + 1):
+            layers[f"linear{number}"] = nn.Linear(inputs if number == 1 else self.width, self.width)
+            layers[f"activation{number}"] = ACTIVATIONS[self.activation]()
+        layers["output"] = nn.Linear(self.width, outputs)
+        # The empty buffers have followed every move and cast of the module.
+        like = self.input_mean
+        self.network = nn.Sequential(layers).to(like).train(self.training)
+        self.input_mean, self.input_scale = like.new_zeros(inputs), like.new_ones(inputs)
+        self.target_mean, self.target_scale = like.new_zeros(outputs), like.new_ones(outputs)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        # Unlike load_state_dict, this is also called when the backbone is part of a larger module.
+        sizes = [len(state_dict.get(prefix + name, ())) for name in ("input_mean", "target_mean")]
+        if not self.network and all(sizes):
+            self._build(*sizes)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    def setup(self, stage: str) -> None:
+        if stage != "fit":
+            return
+        # The Trainer's public loader does not exist yet, and would hold only this rank's rows.
+        loader: Any = self.trainer.fit_loop._data_source.dataloader()
+        # A stream with no length may never end.
+        scaling = measure_scaling(islice(loader, sized_len(loader) or DEFAULT_STEPS))
+        scaling = self.trainer.strategy.broadcast(scaling)
+        # Weights that were trained before only make sense with the scalers that they had then.
+        if not self.network:
+            self._build(len(scaling.input_mean), len(scaling.target_mean))
+            for name, buffer in self.named_buffers(recurse=False):
+                buffer.copy_(getattr(scaling, name))
+        self._plan_steps(scaling.batches)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["gapa_lightning"] = {"kind": "backbone", "version": FORMAT_VERSION}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        stamp = checkpoint.get("gapa_lightning", {})
+        if stamp.get("kind") != "backbone":
+            raise GAPAError(
+                "This checkpoint was not written by BackboneModule. Load it with the class that wrote it."
+            )
+        check_version(stamp["version"], FORMAT_VERSION, "This backbone checkpoint")
+
+    # The length of training, and the learning rate along it.
+
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
+    def trainer(self, trainer: Trainer | None) -> None:
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if trainer is None or trainer.lightning_module is not self:
+            return
+        # Before any hook runs, Lightning replaces "no limit" by 1,000 epochs, as if the user had asked.
+        if trainer.state.fn == "fit" and trainer.max_epochs is None:
+            trainer.fit_loop.max_epochs = -1
+
+    def _plan_steps(self, batches: int) -> None:
+        trainer = self.trainer
+        self._epoch_steps = math.ceil(batches / trainer.accumulate_grad_batches)
+        if trainer.max_steps == -1 and trainer.max_epochs == -1:
+            default = min(DEFAULT_STEPS, DEFAULT_EPOCHS * math.ceil(self._epoch_steps / trainer.world_size))
+            trainer.fit_loop.epoch_loop.max_steps = self.steps or default
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=self.learning_rate, weight_decay=self.weight_decay)
+
+    def on_train_start(self) -> None:
+        trainer = self.trainer
+        limits = [trainer.estimated_stepping_batches]
+        if math.isinf(trainer.num_training_batches):
+            # Lightning cannot count the batches of a stream, but setup has.
+            limits.append(self._epoch_steps * (trainer.max_epochs or 0))
+        self._total_steps = min(limit for limit in limits if limit > 0)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        # A scheduler would restore the old run's rate on resuming: zero, if a finished run is extended.
+        if self.schedule == "cosine":
+            decay = (1 + math.cos(math.pi * min(1, self.global_step / self._total_steps))) / 2
+            optimizer.param_groups[0]["lr"] = self.learning_rate * decay
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        # Lightning skips validation when max_steps falls inside an epoch, but not when asked to stop.
+        if self.global_step == self.trainer.max_steps:
+            self.trainer.should_stop = True
+
+    # Losses and scores.
+
+    def _row_scores(self, batch: Any) -> dict[str, Tensor]:
+        """Each score is `(batch,)`. The regression loss is the squared error of the standardised target."""
+        x, y = flat_pair(batch)
+        output = self(x)
+        if not y.is_floating_point():
+            classes = y.squeeze(1).long()
+            loss = F.cross_entropy(output, classes, reduction="none")
+            return {"loss": loss, "accuracy": output.argmax(1) == classes}
+        if y.shape != output.shape:
+            raise GAPAError(
+                f"The batch has {y.shape[1]} targets a row, but the network has {output.shape[1]} outputs. "
+                "Use data like that which it was trained on."
+            )
+        error = output - y
+        return {"loss": (error / self.target_scale).square().mean(1), "mse": error.detach().square().mean(1)}
+
+    def training_step(self, batch: Any) -> Tensor:
+        loss = self._row_scores(batch)["loss"].mean()
+        self.log("train_loss", loss, prog_bar=True)
+        return loss
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._add_scores(batch, batch_idx, self.trainer.val_dataloaders, dataloader_idx)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._add_scores(batch, batch_idx, self.trainer.test_dataloaders, dataloader_idx)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        return self(batch if isinstance(batch, Tensor) else batch[0])
+
+    def on_validation_epoch_start(self) -> None:
+        self._sums = {}
+
+    def on_test_epoch_start(self) -> None:
+        self._sums = {}
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test")
+
+    def _add_scores(self, batch: Any, batch_idx: int, loaders: Any, dataloader_idx: int) -> None:
+        scores = self._row_scores(batch)
+        rows = real_rows(CombinedLoader(loaders).flattened[dataloader_idx], batch_idx, len(scores["loss"]))
+        sums = {name: score[:rows].float().sum().item() for name, score in scores.items()}
+        for name, value in {"rows": rows, **sums}.items():
+            self._sums[name] = self._sums.get(name, 0) + value
+
+    def _log_scores(self, stage: str) -> None:
+        local = torch.tensor(list(self._sums.values()), device=self.device)
+        sums = dict(zip(self._sums, self.trainer.strategy.reduce(local, reduce_op="sum"), strict=True))
+        rows = sums.pop("rows")
+        means = {name: total / rows for name, total in sums.items()}
+        if "mse" in means:
+            means["rmse"] = means.pop("mse").sqrt()
+        # The ranks already agree; sync_dist only spares the user Lightning's warning.
+        self.log_dict(
+            {f"{stage}_{name}": mean for name, mean in means.items()}, prog_bar=True, sync_dist=True
+        )
