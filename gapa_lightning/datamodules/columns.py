@@ -47,7 +47,7 @@ def finite_numbers(table: pd.DataFrame, file: Path) -> pd.DataFrame:
     if bad.any():
         row, column = np.unravel_index(bad.argmax(), bad.shape)
         cell = table.iloc[int(row), int(column)]
-        found = "is empty or NaN" if pd.isna(cell) else f"holds '{cell}', which is not a finite number"
+        found = "is empty or NaN" if pd.isna(cell) else f"holds '{cell!s}', which is not a finite number"
         raise GAPAError(
             f"In {file}, column {table.columns[column]} of data row {row + 1} {found}. Correct or remove "
             f"such rows: the file has {bad.any(axis=1).sum():,}."
