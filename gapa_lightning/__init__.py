@@ -1,0 +1,21 @@
+"""Error bars for trained networks. Metrics are in `gapa_lightning.metrics`, data in `.datamodules`."""
+
+from gapa_lightning.callbacks.gapa import GAPACallback
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.fit import fit
+from gapa_lightning.gapa.model import GAPA, load
+from gapa_lightning.modules.backbone import BackboneModule
+from gapa_lightning.modules.gapa import GAPAModule
+from gapa_lightning.prediction import ClassPrediction, RegressionPrediction
+
+__all__ = [
+    "GAPA",
+    "BackboneModule",
+    "ClassPrediction",
+    "GAPACallback",
+    "GAPAError",
+    "GAPAModule",
+    "RegressionPrediction",
+    "fit",
+    "load",
+]

@@ -16,7 +16,10 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     SequentialSampler,
+    Subset,
+    TensorDataset,
     WeightedRandomSampler,
+    default_collate,
 )
 from tqdm.auto import tqdm
 
@@ -49,6 +52,18 @@ def as_loaders(loaders: Any) -> list[Any]:
     return [loaders]
 
 
+def is_in_memory(loader: Any) -> bool:
+    """Whether reading the loader is certain to leave no trace on it."""
+    if not _is_indexed(loader) or type(loader.batch_sampler) is not BatchSampler:
+        return isinstance(loader, list | tuple)
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    plain = type(dataset) in (TensorDataset, list) and loader.collate_fn is default_collate
+    ours = type(dataset).__module__.startswith("gapa_lightning.")
+    return (plain or ours) and type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
+
+
 @dataclass(frozen=True)
 class Batch:
     inputs: Inputs
@@ -69,7 +84,7 @@ class Reader:
     def __init__(
         self,
         name: str,
-        loaders: Any,
+        loaders: list[Any],
         prepare: Prepare,
         ranks: Ranks,
         *,
@@ -79,7 +94,7 @@ class Reader:
         self.name, self.prepare, self.ranks, self.progress = name, prepare, ranks, progress
         self.sources = [
             (_Indexed if _is_indexed(loader) else _Streamed)(self, loader, index, limit)
-            for index, loader in enumerate(as_loaders(loaders))
+            for index, loader in enumerate(loaders)
         ]
 
     def __iter__(self) -> Iterator[Batch]:
@@ -161,7 +176,7 @@ def _order(loader: DataLoader, ranks: Ranks) -> tuple[Sequence[Any], Sequence[in
         groups = ranks.gather(lambda: [tuple(group) for group in batcher])
         distinct = sorted(set(itertools.chain(*groups)))
         return list(itertools.chain(*distinct)), [0, *itertools.accumulate(map(len, distinct))][:-1]
-    sampler = batcher.sampler
+    sampler: Any = batcher.sampler
     if type(sampler) in (SequentialSampler, RandomSampler):
         order = range(len(sampler.data_source))
     elif type(sampler) in (DistributedSampler, WeightedRandomSampler):

@@ -178,7 +178,9 @@ class UnfamiliarAUROC(Metric):
     def compute(self) -> Tensor:
         labels = dim_zero_cat(self.labels)
         if len(labels.unique()) < 2:
-            raise GAPAError("AUROC needs both sets. Update it with unfamiliar=False and with unfamiliar=True.")
+            raise GAPAError(
+                "AUROC needs both sets. Update it with unfamiliar=False and with unfamiliar=True."
+            )
         return binary_auroc(dim_zero_cat(self.scores), labels)
 
 

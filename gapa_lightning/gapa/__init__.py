@@ -1,0 +1,1 @@
+"""The maths of Gaussian-process activations. Nothing here imports Lightning."""

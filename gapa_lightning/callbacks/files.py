@@ -1,0 +1,33 @@
+"""Where a run's calibration is kept. Its name holds the weights' fingerprint, so runs can share a folder."""
+
+from pathlib import Path
+
+from lightning.pytorch import Trainer
+
+from gapa_lightning.errors import GAPAError
+
+
+def calibration_name(fingerprint: str) -> str:
+    return f"gapa-{fingerprint[:12]}.pt"
+
+
+def checkpoint_folder(trainer: Trainer) -> Path:
+    """The first local one of the checkpoints' folder, the log folder and the working folder."""
+    checkpoints = getattr(trainer.checkpoint_callback, "dirpath", None)
+    folders = [checkpoints, trainer.log_dir, trainer.default_root_dir, "."]
+    return Path(next(folder for folder in folders if folder and "://" not in str(folder)))
+
+
+def find_calibration(folders: list[Path], fingerprint: str, fitted_others: bool) -> Path:
+    for folder in folders:
+        if (folder / calibration_name(fingerprint)).is_file():
+            return folder / calibration_name(fingerprint)
+    if fitted_others or any(path for folder in folders for path in folder.glob("gapa-*.pt")):
+        raise GAPAError(
+            "GAPA's calibration is for other weights than the ones now loaded. Pass the checkpoint that it "
+            'was fitted for, such as ckpt_path="best", or fit with GAPACallback(weights="last").'
+        )
+    raise GAPAError(
+        f"There is no GAPA calibration in {folders[0]}. Fit with GAPACallback first and pass that run's "
+        "checkpoint as ckpt_path; if you move a checkpoint, take the gapa-*.pt file beside it along."
+    )

@@ -1,0 +1,284 @@
+"""GAPA-Free after `fit`, on a LightningModule that knows nothing of it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.seed import isolate_rng
+
+from gapa_lightning.batches import is_in_memory
+from gapa_lightning.callbacks.files import calibration_name, checkpoint_folder, find_calibration
+from gapa_lightning.callbacks.handoff import Handoff
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.gapa.backbone import borrowed, check_copy, fingerprint, frozen_copy
+from gapa_lightning.gapa.fitting import (
+    MIN_VALIDATION_ROWS,
+    check_data,
+    fit_free,
+    make_plan,
+    no_validation_error,
+)
+from gapa_lightning.gapa.model import GAPA, restore
+from gapa_lightning.gapa.options import Options, check_choice
+from gapa_lightning.modules.predictor import PredictorModule
+from gapa_lightning.storage import read_torch_file
+from gapa_lightning.trainer.data import (
+    check_strategy,
+    has_validation,
+    ranks_of,
+    training_loaders,
+    training_reader,
+    validation_reader,
+)
+from gapa_lightning.trainer.scores import Scoreboard
+from gapa_lightning.unpacking import Unpacker, check_forward
+
+
+class GAPACallback(Callback):
+    """Calibrates error bars when `fit` ends, saves them beside the checkpoints, and scores them in `test`.
+
+    Args:
+        weights: Which weights to calibrate. By default the best, where a checkpoint callback monitors a
+            score, and otherwise the last.
+        layers: "first", "all" or module names. By default all, or the last one for wide outputs.
+        inducing_points: For each neuron.
+        noise: "learned" fits the shape of the residuals; "gaussian" is the paper's.
+        joint: Add the joint variance and `novelty`.
+        stored_vectors: At most this many vectors stand for the training data in the joint variance.
+        task: Needed only where the targets leave a doubt.
+        unpack: `batch -> (inputs, target)`, for batches of an unusual form.
+        output: The key or index to take, where the model returns several things.
+    """
+
+    def __init__(
+        self,
+        *,
+        weights: Literal["best", "last"] | None = None,
+        layers: str | list[str] | None = None,
+        inducing_points: int = 20,
+        noise: Literal["learned", "gaussian"] = "learned",
+        joint: bool = True,
+        stored_vectors: int = 1000,
+        task: Literal["regression", "classification", "binary"] | None = None,
+        unpack: Callable[[Any], Any] | None = None,
+        output: int | str | None = None,
+    ) -> None:
+        check_choice("weights", weights, ("best", "last", None))
+        self._weights = weights
+        self._options = Options(
+            layers=layers,
+            inducing_points=inducing_points,
+            noise=noise,
+            joint=joint,
+            stored_vectors=stored_vectors,
+            task=task,
+            unpack=unpack,
+            output=output,
+        )
+        self._gapa: GAPA | None = None
+        self._path: Path | None = None
+        self._handoff = Handoff()
+        self._scoreboard = Scoreboard()
+
+    @property
+    def gapa(self) -> GAPA:
+        """The error bars, with their own copy of the weights that they were fitted for."""
+        self._collect()
+        if self._gapa is None:
+            raise GAPAError(
+                "GAPACallback has no result yet. Finish trainer.fit, or run test or predict with its "
+                "checkpoint. After an interrupted fit, call gl.fit(module, train_loader, val_loader)."
+            )
+        return self._gapa
+
+    @property
+    def path(self) -> Path | None:
+        """The calibration's file, for `gl.load`. None until there is one."""
+        self._collect()
+        return self._path
+
+    def _collect(self) -> None:
+        if (result := self._handoff.receive()) is not None:
+            self._gapa, self._path = result
+
+    def _keep(self, trainer: Trainer, gapa: GAPA, path: Path | None) -> None:
+        self._collect()
+        self._gapa, self._path = gapa, path
+        if trainer.local_rank == 0:
+            self._handoff.send((gapa, path))
+
+    # Before training: everything that can already be known to fail.
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        check_strategy(trainer)
+        if isinstance(pl_module, PredictorModule):
+            raise GAPAError(f"{type(pl_module).__name__} gives error bars by itself. Remove GAPACallback.")
+        check_forward(pl_module)
+        if stage != "fit":
+            return
+        if not has_validation(trainer):
+            raise no_validation_error()
+        if self._weights == "best" and _monitor(trainer) is None and not _is_dev_run(trainer):
+            raise GAPAError(
+                'weights="best" needs a checkpoint callback that monitors a score. Add '
+                'ModelCheckpoint(monitor="val_loss"), or pass weights="last".'
+            )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        with _aside(trainer, pl_module):
+            model, unpacker = frozen_copy(pl_module), Unpacker(pl_module, self._options.unpack)
+            val = validation_reader(trainer, unpacker)
+            plan = make_plan(model, val, self._options)
+            ranks_of(trainer).from_first(
+                lambda: check_copy(pl_module, model, next(iter(val)).inputs, plan.output)
+            )
+            check_data(model, plan, val, MIN_VALIDATION_ROWS)
+            # Reading any other training data might advance its own random state, and so change the run.
+            if all(map(is_in_memory, training_loaders(trainer))):
+                check_data(model, plan, training_reader(trainer, unpacker, 1))
+
+    # After training.
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if _is_dev_run(trainer):
+            self._keep(trainer, self._calibrate(trainer, pl_module), None)
+            return
+        folder, ranks = checkpoint_folder(trainer), ranks_of(trainer)
+        # Written first, because a process that runs out of memory gets no chance afterwards.
+        rescue = folder / f"before-gapa-{ranks.from_first(lambda: fingerprint(pl_module))[:12]}.ckpt"
+        trainer.save_checkpoint(rescue)
+        try:
+            gapa = self._calibrate(trainer, pl_module)
+            path = folder / calibration_name(gapa._fingerprint)
+            self._keep(trainer, gapa, path)
+            # Nodes need not share a file system.
+            ranks.gather(lambda: gapa.save(path) if trainer.local_rank == 0 else None)
+        except Exception as error:
+            error.add_note(f"Training finished, and its weights are in {rescue}. gl.fit can calibrate them.")
+            raise
+        if trainer.is_global_zero:
+            rescue.unlink(missing_ok=True)
+        rank_zero_info(f"GAPA saved its calibration to {path}")
+
+    def _calibrate(self, trainer: Trainer, pl_module: LightningModule) -> GAPA:
+        with _aside(trainer, pl_module):
+            model, unpacker = frozen_copy(pl_module), Unpacker(pl_module, self._options.unpack)
+            if (best := self._best_weights(trainer, model)) is not None:
+                model.load_state_dict(best, strict=pl_module.strict_loading)
+            train = training_reader(trainer, unpacker, trainer.fit_loop.total_batch_idx + 1)
+            calibration = fit_free(model, train, validation_reader(trainer, unpacker), self._options)
+        # Like the user's module, the copy ends the fit on the CPU.
+        return GAPA(model.to(pl_module.device), calibration)
+
+    def _best_weights(self, trainer: Trainer, model: LightningModule) -> dict[str, Any] | None:
+        monitor = _monitor(trainer)
+        if self._weights == "last" or monitor is None:
+            return None
+
+        def read() -> dict[str, Any] | None:
+            if not monitor.best_model_path and self._weights is None:
+                return None
+            if not monitor.best_model_path:
+                raise GAPAError(f'No checkpoint was saved for {monitor.monitor}. Pass weights="last".')
+            # This run wrote the file, so whatever it pickled is trusted.
+            checkpoint = trainer.strategy.checkpoint_io.load_checkpoint(
+                monitor.best_model_path, weights_only=False
+            )
+            with _attached(model, trainer):
+                model.on_load_checkpoint(checkpoint)
+            return checkpoint["state_dict"]
+
+        return ranks_of(trainer).from_first(read)
+
+    # A later test or predict.
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._scoreboard = Scoreboard()
+        self._recover(trainer, pl_module)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._recover(trainer, pl_module)
+
+    @torch.inference_mode(False)
+    def _recover(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Make `gapa` the calibration of the weights now loaded, from memory or from disk."""
+        self._collect()
+        loaded = fingerprint(pl_module)
+        if self._gapa is not None and self._gapa._fingerprint == loaded:
+            self._gapa.to(pl_module.device)
+            return
+        folders = [Path(trainer.ckpt_path).parent] if trainer.ckpt_path else []
+        folders.append(checkpoint_folder(trainer))
+
+        def read() -> tuple[dict[str, Any], Path]:
+            path = find_calibration(folders, loaded, self._gapa is not None)
+            return read_torch_file(path), path
+
+        content, path = ranks_of(trainer).from_first(read)
+        self._keep(trainer, restore(content, frozen_copy(pl_module), str(path)), path)
+
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        inputs, target = Unpacker(pl_module, self._options.unpack)(batch)
+        assert self._gapa is not None
+        prediction = self._gapa(*inputs.args, **inputs.kwargs)
+        self._scoreboard.update(trainer.test_dataloaders, dataloader_idx, batch_idx, prediction, target)
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._scoreboard.log(pl_module, "test_gapa")
+
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._follow_to_cpu()
+
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._follow_to_cpu()
+
+    @torch.inference_mode(False)
+    def _follow_to_cpu(self) -> None:
+        assert self._gapa is not None
+        self._gapa.cpu()
+
+
+def _monitor(trainer: Trainer) -> ModelCheckpoint | None:
+    monitors = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c.monitor]
+    return next((monitor for monitor in monitors if monitor.save_top_k != 0), None)
+
+
+def _is_dev_run(trainer: Trainer) -> bool:
+    return bool(getattr(trainer, "fast_dev_run", False))
+
+
+@contextmanager
+def _attached(model: LightningModule, trainer: Trainer) -> Iterator[None]:
+    model._trainer = trainer
+    try:
+        yield
+    finally:
+        model._trainer = None
+
+
+@contextmanager
+def _aside(trainer: Trainer, pl_module: LightningModule) -> Iterator[None]:
+    """Work on the device without a trace on the run: its random state, and the module's place and mode.
+
+    The module itself moves and leaves train mode because its batch hooks may use its buffers and mode.
+    """
+    device = pl_module.device
+    with isolate_rng(include_cuda=trainer.strategy.root_device.type == "cuda"), borrowed(pl_module):
+        try:
+            pl_module.to(trainer.strategy.root_device)
+            yield
+        finally:
+            pl_module.to(device)

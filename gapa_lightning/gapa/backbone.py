@@ -1,0 +1,122 @@
+"""Borrowing the user's model without changing it, and recognising its weights."""
+
+import copy
+import hashlib
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.gapa.outputs import select_output
+from gapa_lightning.unpacking import Inputs
+
+M = TypeVar("M", bound=nn.Module)
+
+# A model's mode and torch's compiler stance are shared by all threads, so threads take turns.
+_TURN = threading.RLock()
+
+
+def module_names(model: nn.Module) -> dict[nn.Module, str]:
+    """Names as they would be without `torch.compile`'s wrappers."""
+    return {
+        module: name.replace("_orig_mod.", "").removesuffix("_orig_mod").rstrip(".")
+        for name, module in model.named_modules()
+    }
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[dict[nn.Module, str]]:
+    """Hold the model in eval mode, uncompiled and outside inference mode. Yields its modules' names."""
+    with _TURN, ExitStack() as stack:
+        names = module_names(model)
+        if torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        training = [module for module in names if module.training]
+        try:
+            for module in training:
+                module.training = False
+            yield names
+        finally:
+            for module in training:
+                module.training = True
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((p.device for p in model.parameters()), torch.device("cpu"))
+
+
+def fingerprint(model: nn.Module) -> str:
+    """A hash of the weights and buffers that survives a move, a cast to float64 and compilation."""
+    digest = hashlib.sha256()
+    for tensor in model.state_dict().values():
+        if isinstance(tensor, Tensor):
+            values = tensor.detach().to_dense().cpu()
+            values = values.float() if values.is_floating_point() else values
+            digest.update(repr(tuple(values.shape)).encode())
+            digest.update(values.contiguous().numpy().data.cast("B") if values.numel() else b"")
+    return digest.hexdigest()
+
+
+def write_counts(modules: dict[nn.Module, str]) -> list[tuple[int, int]]:
+    """Changes whenever a weight is replaced or written to, and costs far less than a fingerprint."""
+    try:
+        return [
+            (id(tensor), tensor._version)
+            for module in modules
+            for tensor in (*module._parameters.values(), *module._buffers.values())
+            if tensor is not None
+        ]
+    except RuntimeError as error:
+        raise GAPAError(
+            "The model's weights were made under torch.inference_mode, where autograd cannot use them. "
+            "Create, load and move the model outside that mode."
+        ) from error
+
+
+def frozen_copy(model: M) -> M:
+    """A copy in eval mode whose weights take no gradients."""
+    # deepcopy refuses the results of a forward pass that a module has kept as attributes.
+    memo: dict[int, Any] = {
+        id(leaf): leaf.detach()
+        for module in model.modules()
+        for leaf in tree_leaves(vars(module))
+        if isinstance(leaf, Tensor) and not leaf.is_leaf
+    }
+    try:
+        duplicate = copy.deepcopy(model, memo)
+    except Exception as error:
+        raise GAPAError(
+            f"GAPA keeps a copy of the model, but copy.deepcopy failed: {error}. Drop the offending "
+            "attribute in the model's __getstate__, or call gl.fit on the trained model, which copies nothing."
+        ) from error
+    # Lightning compiles a module by overriding its methods with closures over the original.
+    for name in ("forward", "training_step", "validation_step", "test_step", "predict_step"):
+        if getattr(duplicate, "_compiler_ctx", None):
+            vars(duplicate).pop(name, None)
+    duplicate.zero_grad()
+    return duplicate.requires_grad_(False).eval()
+
+
+def check_copy(model: nn.Module, duplicate: nn.Module, inputs: Inputs, output: str | int | None) -> None:
+    """A function that closes over the model is shared by its copy, which then uses the wrong weights."""
+    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    with borrowed(duplicate), borrowed(model), torch.enable_grad():
+        inputs = inputs.map(torch.clone)
+        result = select_output(duplicate(*inputs.args, **inputs.kwargs), output)
+        shared = (
+            weights and result.requires_grad and torch.autograd.grad(result.sum(), weights, allow_unused=True)
+        )
+    if shared and any(gradient is not None for gradient in shared):
+        raise GAPAError(
+            "GAPA keeps a copy of the model, but the copy still calls the original's layers, most likely "
+            "through a lambda or a hook. Make that a method, or call gl.fit on the trained model."
+        )

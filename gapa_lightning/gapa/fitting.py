@@ -1,0 +1,201 @@
+"""The passes over the data: a plan and GPs from the training rows, then a head from the validation rows."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from gapa_lightning.batches import Batch, Reader
+from gapa_lightning.conformal import is_reserved
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.gapa.backbone import borrowed, device_of, write_counts
+from gapa_lightning.gapa.calibration import Calibration, Posterior
+from gapa_lightning.gapa.discovery import discover, non_finite_error
+from gapa_lightning.gapa.head import Rows, fit_head, labelled
+from gapa_lightning.gapa.joint import Familiarity, joint_vectors, store_vectors
+from gapa_lightning.gapa.neurons import empirical_gps
+from gapa_lightning.gapa.options import Options
+from gapa_lightning.gapa.outputs import check_logits
+from gapa_lightning.gapa.plan import Plan, Trace, precise, trace
+from gapa_lightning.gapa.sampling import Sample, sample_keys
+from gapa_lightning.gapa.sites import Site
+
+MIN_VALIDATION_ROWS = 10
+# Bounds on the samples, in rows and in values, which keep memory independent of the size of the data.
+NEURON_ROWS, NEURON_VALUES = 2**13, 2**22
+VALIDATION_ROWS, VALIDATION_VALUES = 2**17, 2**22
+ROWS_PER_STORED_VECTOR = 12
+PROBE_BATCHES = 4
+SCANNED_VALUES = 2**24
+
+
+def no_validation_error() -> GAPAError:
+    return GAPAError(
+        "There is no validation data, and GAPA calibrates on rows that the network was not trained on. "
+        "Hold some out and pass them as the validation loader, with limit_val_batches above 0."
+    )
+
+
+def fit_free(model: nn.Module, train: Reader, val: Reader, options: Options) -> Calibration:
+    """GAPA-Free from start to end. All ranks call it together, and all get the same result."""
+    plan = make_plan(model, val, options)
+    return calibrate(model, fit_posterior(model, plan, train, options), val, options)
+
+
+def make_plan(model: nn.Module, val: Reader, options: Options) -> Plan:
+    def study() -> Plan:
+        batches = list(itertools.islice(val, PROBE_BATCHES))
+        if not batches:
+            raise no_validation_error()
+        with borrowed(model) as names:
+            write_counts(names)
+            return discover(model, names, batches, options)
+
+    return val.ranks.from_first(study)
+
+
+def check_data(model: nn.Module, plan: Plan, reader: Reader, least_rows: int = 1) -> None:
+    """Raise now what fitting would raise later, reading a bounded amount and hardly running the model."""
+
+    def scan() -> int:
+        rows = values = 0
+        with borrowed(model) as names:
+            for batch in reader:
+                tensors = [*batch.inputs.tensors(), batch.target]
+                if rows == 0 or not all(tensor.isfinite().all() for tensor in tensors):
+                    _checked(trace(model, names, plan, batch.inputs, propagate=False), plan, batch, reader)
+                rows += len(batch.target)
+                values += sum(tensor.numel() for tensor in tensors)
+                if values > SCANNED_VALUES and rows >= least_rows:
+                    break
+        return rows
+
+    _check_rows(sum(reader.ranks.gather(scan)), least_rows, reader)
+
+
+def fit_posterior(model: nn.Module, plan: Plan, train: Reader, options: Options) -> Posterior:
+    """GAPA-Free's GPs and the stored vectors, from one pass over the training data."""
+
+    def observe() -> tuple[list[_Observed], Sample]:
+        observed = [_Observed(site) for site in plan.sites]
+        vectors = Sample(ROWS_PER_STORED_VECTOR * options.stored_vectors)
+        with borrowed(model) as names:
+            for batch in train.with_progress():
+                seen = trace(model, names, plan, batch.inputs, propagate=False)
+                _checked(seen, plan, batch, train)
+                keys = sample_keys(batch.rows, 1)
+                for site in observed:
+                    site.add(seen, batch.rows, keys)
+                if plan.joint_site is not None:
+                    vectors.add(keys, joint_vectors(seen, plan))
+        return [site.on_cpu() for site in observed], vectors
+
+    shares = train.ranks.gather(observe)
+    gps = []
+    for parts in zip(*(sites for sites, _ in shares), strict=True):
+        columns = Sample.merged([part.sample for part in parts])
+        _check_rows(len(columns[0]) if columns else 0, 1, train)
+        extremes = torch.cat([torch.stack(part.extremes) for part in parts if part.extremes])
+        if not extremes.isfinite().all():
+            raise GAPAError(
+                f"The activation {parts[0].site.key} has NaN or infinite inputs. Remove its layer."
+            )
+        pre, post = columns
+        gps.append(empirical_gps(pre, post, *extremes.aminmax(dim=0), options.inducing_points))
+    stored = None
+    if plan.joint_site is not None:
+        stored = store_vectors(Sample.merged([vectors for _, vectors in shares])[0], options.stored_vectors)
+    return Posterior(plan, gps, stored).to(device_of(model))
+
+
+def calibrate(model: nn.Module, posterior: Posterior, val: Reader, options: Options) -> Calibration:
+    rows, reserved = validation_rows(model, posterior, val, val.with_progress())
+    layout = posterior.plan.layout
+    check_logits(rows.output, layout)
+    fitting, familiarity = rows[~reserved], None
+    if posterior.stored is not None:
+        familiarity = Familiarity.from_distances(fitting.distance[:, 0], posterior.stored.spread)
+    head = fit_head(layout, fitting, rows[reserved], familiarity, options.noise)
+    return Calibration(posterior, head.to(device_of(model)))
+
+
+def validation_rows(
+    model: nn.Module, posterior: Posterior, val: Reader, batches: Iterator[Batch]
+) -> tuple[Rows, Tensor]:
+    """A bounded sample of the labelled outputs of all ranks, and which are reserved for conformal scores."""
+    plan, layout = posterior.plan, posterior.plan.layout
+
+    def collect() -> Sample:
+        sample = Sample(max(2048, min(VALIDATION_ROWS, VALIDATION_VALUES // layout.channels)))
+        with borrowed(model) as names:
+            for batch in batches:
+                seen = trace(model, names, plan, batch.inputs)
+                target = _checked(seen, plan, batch, val)
+                propagated, distance = posterior.measure(seen)
+                columns = [
+                    layout.arrange(part) for part in (precise(seen.output.detach()), target, propagated)
+                ]
+                distance = propagated.new_zeros(len(target)) if distance is None else distance
+                reserved = is_reserved(batch.rows).to(distance.device)
+                positions = columns[0].shape[1]
+                columns += [part[:, None, None].expand(-1, positions, 1) for part in (distance, reserved)]
+                sample.add(sample_keys(batch.rows, positions, labelled(layout.task, columns[1])), *columns)
+        return sample
+
+    merged = Sample.merged(val.ranks.gather(collect))
+    _check_rows(len(merged[0]) if merged else 0, MIN_VALIDATION_ROWS, val)
+    rows, reserved = Rows(*merged[:4]), merged[4][:, 0]
+    if not (rows.propagated.isfinite().all() and rows.distance.isfinite().all()):
+        raise GAPAError(
+            "The model's gradients or activations hold NaN or infinity on the validation data. Look for a "
+            "square root or a division at zero in forward, or choose later layers with layers=."
+        )
+    return rows, reserved
+
+
+def _check_rows(rows: int, least: int, reader: Reader) -> None:
+    if rows < least:
+        raise GAPAError(
+            f"The {reader.name} data has {rows} labelled rows, and GAPA needs at least {least}. Give it more."
+        )
+
+
+def _checked(seen: Trace, plan: Plan, batch: Batch, reader: Reader) -> Tensor:
+    """The batch's targets with the axes of the output, once both are known to be finite."""
+    if not seen.output.isfinite().all():
+        raise non_finite_error(reader.name, batch.inputs)
+    if not batch.target.isfinite().all():
+        raise GAPAError(f"The {reader.name} targets hold NaN or infinity. Remove those rows.")
+    if reader.name == "training" and plan.layout.task != "regression":
+        # Training labels go unused here, and may be soft, as with mixup.
+        return batch.target
+    return plan.layout.targets(batch.target, seen.output)
+
+
+@dataclass
+class _Observed:
+    """A site's extremes and a sample of its values."""
+
+    site: Site
+    extremes: list[Tensor] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.sample = Sample(max(1024, min(NEURON_ROWS, NEURON_VALUES // self.site.neurons)))
+
+    def add(self, seen: Trace, rows: Tensor, keys: Tensor) -> None:
+        pre, unpadded = seen.pre(self.site), seen.unpadded(self.site)
+        if pre.ndim > 2:
+            keys = sample_keys(rows, pre.shape[1:-1].numel(), unpadded)
+        self.sample.add(keys, pre, seen.post(self.site))
+        values = pre if unpadded is None else pre[unpadded]
+        axes = tuple(range(values.ndim - 1))
+        if len(values):
+            lowest, highest = values.amin(axes), values.amax(axes)
+            before = self.extremes or [lowest, highest]
+            self.extremes = [lowest.minimum(before[0]), highest.maximum(before[1])]
+
+    def on_cpu(self) -> "_Observed":
+        self.extremes = [extreme.cpu() for extreme in self.extremes]
+        return self

@@ -1,0 +1,129 @@
+"""The joint variance: how far a layer's whole pre-activation vector lies from the training data."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.gapa.hashing import scramble
+from gapa_lightning.gapa.plan import Plan, Trace
+from gapa_lightning.records import Record
+
+KMEANS_STEPS = 6
+# In so few dimensions stored vectors lie too close together for a float32 search, and float64 is cheap.
+FEW_DIMENSIONS = 4
+# Directions weaker than this share of the strongest are rounding.
+RANK_TOLERANCE = 1e-5
+# Distances above this share of the validation rows count as unfamiliar.
+FAMILIAR = 0.99
+RANKED_DISTANCES = 4096
+
+
+def joint_vectors(trace: Trace, plan: Plan) -> Tensor:
+    """`(batch, neurons)`: the joint site's pre-activations, averaged over positions but not over padding."""
+    assert plan.joint_site is not None
+    pre = trace.pre(plan.joint_site)
+    if not plan.joint_sequence:
+        return pre if pre.ndim == 2 else pre.mean(tuple(range(1, pre.ndim - 1)))
+    # A position that the output does not depend on is padding, however the model masks it.
+    cotangent = 1 + (scramble(torch.arange(trace.output[0].numel(), device=pre.device)) % 64) / 64
+    cotangent = cotangent.view(trace.output.shape[1:]).expand_as(trace.output).to(trace.output.dtype)
+    live = (trace.pull_back([plan.joint_site], cotangent)[0] != 0).any(-1)
+    if (unpadded := trace.unpadded(plan.joint_site)) is not None:
+        live &= unpadded
+    return torch.where(live[..., None], pre, 0).sum(1) / live.sum(1, keepdim=True).clamp_min(1)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredVectors(Record):
+    """Vectors that cover the training data, relative to its centre.
+
+    A first layer's vectors span no more dimensions than the input has. They are then kept as coordinates in
+    an orthonormal `basis` `(neurons, dimensions)`, which gives the same distances for much less work.
+    """
+
+    centre: Tensor
+    basis: Tensor | None
+    vectors: Tensor
+    # The root mean square distance of the training data from its centre.
+    spread: float
+
+    def distance(self, h: Tensor) -> Tensor:
+        """`r`, `(batch,)`: the distance to the nearest stored vector."""
+        h = h.to(self.centre.dtype) - self.centre
+        outside = 0.0
+        if self.basis is not None:
+            coordinates = h @ self.basis
+            outside = torch.addmm(h, coordinates, self.basis.T, alpha=-1).square_().sum(1)  # type: ignore[assignment]
+            h = coordinates
+        h = h.to(self.vectors.dtype)
+        nearest = torch.addmm(self._norms, h, self.vectors.T, alpha=-2).amin(1)
+        # Distances below the search's rounding error count as equal, or ties would be ranked by chance.
+        resolution = 1e-5 if h.dtype is torch.float64 else 3e-3
+        squared = (nearest + h.square().sum(1) + outside).clamp_min((resolution * self.spread) ** 2)
+        return squared.sqrt().float()
+
+    @cached_property
+    def _norms(self) -> Tensor:
+        return self.vectors.square().sum(1)
+
+
+def store_vectors(sample: Tensor, count: int) -> StoredVectors:
+    """At most `count` k-means centres of a sample `(rows, neurons)` that is in random order."""
+    centre = sample.mean(0)
+    sample = sample - centre
+    spread = float(sample.square().sum(1).mean().sqrt()) or 1.0
+    _, strengths, directions = torch.linalg.svd(sample[: 2 * sample.shape[1]].double(), full_matrices=False)
+    basis: Tensor | None = directions[: max(1, int((strengths > RANK_TOLERANCE * strengths[0]).sum()))].T
+    assert basis is not None
+    basis = basis.to(sample.dtype).contiguous()
+    coordinates = sample @ basis
+    lost = (sample - coordinates @ basis.T).norm(dim=1).max()
+    if basis.shape[1] > sample.shape[1] // 4 or lost > 1e-3 * spread:
+        basis, coordinates = None, sample
+    coordinates = coordinates.double() if coordinates.shape[1] <= FEW_DIMENSIONS else coordinates
+    return StoredVectors(centre, basis, k_means(coordinates, count), spread)
+
+
+def k_means(points: Tensor, count: int) -> Tensor:
+    centres = points[:count].clone()
+    for _ in range(KMEANS_STEPS if len(points) > count else 0):
+        norms = centres.square().sum(1)
+        nearest = torch.cat([torch.addmm(norms, p, centres.T, alpha=-2).min(1)[1] for p in points.split(512)])
+        members = nearest.bincount(minlength=count)[:, None]
+        sums = torch.zeros_like(centres).index_add_(0, nearest, points)
+        centres = torch.where(members > 0, sums / members.clamp_min(1), centres)
+    return centres
+
+
+@dataclass(frozen=True, eq=False)
+class Familiarity(Record):
+    """What a distance means, learned from the validation rows."""
+
+    # Evenly ranked validation distances, ascending.
+    ranked: Tensor
+    lengthscale: float
+    # Where unfamiliar distances begin, and the lengthscale over which the floor then comes in.
+    edge: float
+    reach: float
+
+    @classmethod
+    def from_distances(cls, distances: Tensor, spread: float) -> "Familiarity":
+        ordered = distances.sort().values
+        count = min(len(ordered), RANKED_DISTANCES)
+        ranked = ordered[((torch.arange(count) + 0.5) * len(ordered) / count).long()]
+        edge = float(ordered[int(FAMILIAR * len(ordered))])
+        return cls(ranked, 3 * float(ordered.median()), edge, max(edge, spread / 2))
+
+    def novelty(self, distance: Tensor) -> Tensor:
+        share = torch.searchsorted(self.ranked, distance) / len(self.ranked)
+        return torch.where(distance.isnan(), distance, share)
+
+    def variance(self, distance: Tensor) -> Tensor:
+        """`1 - exp(-r² / ℓ²)`: an RBF GP's variance given the nearest stored vector."""
+        return -(distance.square() * -(self.lengthscale**-2)).expm1()
+
+    def floor(self, distance: Tensor) -> Tensor:
+        """The same curve from the edge of the familiar distances on. Its weight is fixed, not fitted."""
+        return -((distance - self.edge).clamp_min(0).square() * -(self.reach**-2)).expm1()

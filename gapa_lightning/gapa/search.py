@@ -1,0 +1,102 @@
+"""The state of a variational fit: the GPs being trained, and the best ones on validation data so far."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from gapa_lightning.batches import Reader
+from gapa_lightning.gapa.backbone import device_of
+from gapa_lightning.gapa.calibration import Calibration, Posterior
+from gapa_lightning.gapa.fitting import (
+    MIN_VALIDATION_ROWS,
+    calibrate,
+    check_data,
+    fit_posterior,
+    make_plan,
+    validation_rows,
+)
+from gapa_lightning.gapa.head import Head, Rows, fit_scales, validation_nll
+from gapa_lightning.gapa.options import Options
+from gapa_lightning.gapa.plan import Plan
+from gapa_lightning.gapa.variational import VariationalPosterior
+
+CHECKED_ROWS = 2**15
+
+
+@dataclass
+class Search:
+    current: VariationalPosterior
+    best: Posterior
+    score: float
+    # Checks since the best one.
+    misses: int = 0
+    # The calibration of `best`, once something has needed it.
+    calibration: Calibration | None = None
+
+    @classmethod
+    def start(cls, model: nn.Module, train: Reader, val: Reader, options: Options) -> "Search":
+        """Begin at GAPA-Free, which therefore stays the result if training never improves on it."""
+        plan = make_plan(model, val, options)
+        check_data(model, plan, val, MIN_VALIDATION_ROWS)
+        free = fit_posterior(model, plan, train, options)
+        rows, task = _checked_rows(model, free, val), plan.layout.task
+        head = fit_scales(task, rows, None)
+        # Each term starts with half of the variance, since a weight near zero would pass on no gradient.
+        propagated = rows.propagated.mean(0).reshape(head.baseline.numel(), -1).mean(1).clamp_min(1e-30)
+        halves = torch.stack([head.baseline.flatten(), head.baseline.flatten() / propagated]) / 2
+        return cls(VariationalPosterior(free, halves.to(device_of(model))), free, validation_nll(task, rows))
+
+    @property
+    def plan(self) -> Plan:
+        return self.best.plan
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return self.current.parameters()
+
+    def check(self, model: nn.Module, val: Reader) -> None:
+        """Keep the current GPs if, with θ refitted, they beat the best. Reserved rows take no part."""
+        self.misses += 1
+        if not all(parameter.isfinite().all() for parameter in self.parameters()):
+            return
+        posterior = self.current.posterior()
+        score = validation_nll(self.plan.layout.task, _checked_rows(model, posterior, val))
+        if val.ranks.from_first(lambda: score < self.score):
+            self.best, self.score, self.misses, self.calibration = posterior, score, 0, None
+
+    def calibrate(self, model: nn.Module, val: Reader, options: Options) -> None:
+        self.calibration = calibrate(model, self.best, val, options)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "free": self.current.free.state(),
+            "parameters": {
+                name: value.to("cpu", copy=True) for name, value in self.current.state_dict().items()
+            },
+            "best": self.best.state(),
+            "score": self.score,
+            "misses": self.misses,
+            "head": None if self.calibration is None else self.calibration.head.state(),
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any], device: torch.device) -> "Search":
+        free, best = (Posterior.from_state(state[name]).to(device) for name in ("free", "best"))
+        current = VariationalPosterior(free, state["parameters"]["log_weights"].exp().to(device))
+        current.load_state_dict(state["parameters"])
+        calibration = (
+            None if state["head"] is None else Calibration(best, Head.from_state(state["head"]).to(device))
+        )
+        return cls(current, best, state["score"], state["misses"], calibration)
+
+
+def _checked_rows(model: nn.Module, posterior: Posterior, val: Reader) -> Rows:
+    # The joint variance is not trained, so the search for the nearest vector is skipped.
+    plan = dataclasses.replace(posterior.plan, joint_site=None)
+    rows, reserved = validation_rows(
+        model, Posterior(plan, posterior.gps, None), val, val.batches(CHECKED_ROWS)
+    )
+    return rows[~reserved]

@@ -1,0 +1,80 @@
+"""GAPA-Variational: each neuron's covariance, lengthscale and signal variance as parameters."""
+
+import dataclasses
+import math
+
+import torch
+from torch import Tensor, nn
+
+from gapa_lightning.gapa.calibration import Posterior
+from gapa_lightning.gapa.head import row_nll
+from gapa_lightning.gapa.neurons import NeuronGPs
+from gapa_lightning.gapa.plan import Trace, precise
+from gapa_lightning.gapa.propagation import propagate
+
+JITTER = 1e-4
+TRAINING_KNOTS = 48
+# A lengthscale stays within this factor of the empirical one, which bounds the final table's size.
+LENGTHSCALE_RANGE = 4
+
+
+class VariationalGPs(nn.Module):
+    """One site's GPs. They start as GAPA-Free's, whose posterior is one choice of `S`."""
+
+    def __init__(self, free: NeuronGPs) -> None:
+        super().__init__()
+        self.free = free
+        cholesky = dataclasses.replace(free, noise=JITTER).cholesky()
+        whitened = torch.linalg.inv(free.identity + cholesky.mT @ cholesky / free.noise)
+        self.factor = nn.Parameter(torch.linalg.cholesky(whitened).float())
+        self.stretch = nn.Parameter(torch.zeros_like(free.lengthscale))
+        self.log_signal = nn.Parameter(free.signal.log())
+        # Training uses a small table that is rebuilt at every step. Its knots are evenly spaced in
+        # asinh, so that they are dense where the data is and still reach the outliers.
+        middle = free.inducing[:, free.inducing.shape[1] // 2, None]
+        width = 2 * free.lengthscale[:, None]
+        ends = ((free.inducing[:, [0, -1]] - middle) / width + middle.new_tensor([-0.5, 0.5])).asinh()
+        step = ends.diff() / (TRAINING_KNOTS - 1)
+        knots = middle + width * (ends[:, :1] + step * torch.arange(TRAINING_KNOTS).to(step)).sinh()
+        self.knots = knots.float()
+        self.warp = torch.cat([middle, width, ends[:, :1], step], 1).T.float().contiguous()
+
+    def gps(self) -> NeuronGPs:
+        lengthscale = self.free.lengthscale * (math.log(LENGTHSCALE_RANGE) * self.stretch.tanh()).exp()
+        return NeuronGPs(self.free.inducing, lengthscale, self.log_signal.exp(), JITTER, self.factor.tril())
+
+    def forward(self, h: Tensor) -> Tensor:
+        """`v(h)` for `h` of shape `(..., neurons)`."""
+        middle, width, first, step = self.warp
+        place = (((h - middle) / width).asinh_() - first).div_(step).clamp_(0, TRAINING_KNOTS - 1.001)
+        place = place.nan_to_num_(0).reshape(-1, len(step)).T
+        values, index = self.gps().variance(self.knots).to(h.dtype), place.long()
+        variance = values.gather(1, index).addcmul(values.diff().gather(1, index), place.frac())
+        return variance.T.reshape(h.shape)
+
+
+class VariationalPosterior(nn.Module):
+    """The GPs of all sites, with the weights `(θ₂, θ₁)` that suit the training rows."""
+
+    def __init__(self, free: Posterior, weights: Tensor) -> None:
+        super().__init__()
+        self.free = free
+        self.sites = nn.ModuleList(VariationalGPs(gps) for gps in free.gps)
+        self.log_weights = nn.Parameter(weights.log())
+
+    def loss(self, seen: Trace, target: Tensor) -> Tensor:
+        """The NLL of each example, `(batch,)`."""
+        plan, layout = self.free.plan, self.free.plan.layout
+        with torch.autocast(target.device.type, enabled=False), torch.enable_grad():
+            variances = [gps(seen.pre(site)) for gps, site in zip(self.sites, plan.sites, strict=True)]
+            output = precise(seen.output.detach())
+            parts = (output, layout.targets(target, output), propagate(seen, plan, variances))
+            output, target, propagated = (layout.arrange(part).flatten(0, 1) for part in parts)
+            constant, weight = self.log_weights.exp()
+            total = constant + weight * propagated
+            return row_nll(layout.task, output, target, total).reshape(len(seen.output), -1).mean(1)
+
+    @torch.no_grad()
+    def posterior(self) -> Posterior:
+        """A snapshot of the GPs as they are now."""
+        return dataclasses.replace(self.free, gps=[site.gps() for site in self.sites])  # type: ignore[operator]

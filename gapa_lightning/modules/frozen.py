@@ -1,0 +1,158 @@
+"""A module around a frozen copy of a trained network, whose checkpoints stand without the network's own."""
+
+import inspect
+from typing import Any, Self
+
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.gapa.backbone import frozen_copy
+from gapa_lightning.gapa.fitting import no_validation_error
+from gapa_lightning.modules.backbone import BackboneModule
+from gapa_lightning.modules.predictor import PredictorModule
+from gapa_lightning.storage import StrPath, check_version, read_torch_file
+from gapa_lightning.trainer.data import check_strategy, has_validation
+from gapa_lightning.unpacking import Unpack, Unpacker, check_forward
+
+
+class FrozenBackboneModule(PredictorModule):
+    """Subclasses keep what they fit in `fitted_state`, which travels inside the state dict.
+
+    So it reaches checkpoints, and the parent process after `ddp_spawn`, whatever its shapes turn out to be.
+    """
+
+    kind: str
+    format_version: int
+
+    def __init__(
+        self, backbone: nn.Module | None, backbone_checkpoint: StrPath | None, unpack: Unpack | None
+    ) -> None:
+        super().__init__()
+        if isinstance(backbone, str):
+            raise GAPAError(f"backbone is the text {backbone!r}. Pass a file as backbone_checkpoint=.")
+        self.backbone = None if backbone is None else frozen_copy(backbone)
+        self._unread_checkpoint, self._unpack = backbone_checkpoint, unpack
+
+    @property
+    def network(self) -> nn.Module:
+        if self.backbone is None:
+            raise GAPAError(
+                f"{type(self).__name__} has no backbone. Pass backbone_checkpoint= with a BackboneModule "
+                "checkpoint, or backbone= with your network; to test or predict, pass ckpt_path."
+            )
+        return self.backbone
+
+    @property
+    def unpacker(self) -> Unpacker:
+        return Unpacker(self.network, self._unpack)
+
+    def train(self, mode: bool = True) -> Self:
+        """Lightning calls this on the whole module, which would wake the backbone's dropout and BatchNorm."""
+        self.training = mode
+        return self
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit":
+            check_strategy(self.trainer)
+            if not has_validation(self.trainer):
+                raise no_validation_error()
+
+    def read_backbone(self) -> nn.Module:
+        """The trained network, on the device. Call it once Lightning has restored any checkpoint of ours.
+
+        Until then nothing tells a fresh run, which needs the backbone's file, from a resumed one.
+        """
+        if self._unread_checkpoint is not None:
+            self.backbone = frozen_copy(_load_backbone(self.backbone, self._unread_checkpoint))
+            self._unread_checkpoint = None
+            self.trainer.precision_plugin.convert_module(self.backbone.to(self.device))
+        check_forward(self.network)
+        return self.network
+
+    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if isinstance(self.backbone, LightningModule):
+            return self.backbone.on_before_batch_transfer(batch, dataloader_idx)
+        return batch
+
+    def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if isinstance(self.backbone, LightningModule):
+            return self.backbone.on_after_batch_transfer(batch, dataloader_idx)
+        return batch
+
+    def fitted_state(self) -> dict[str, Any] | None:
+        raise NotImplementedError
+
+    def restore_fitted_state(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def get_extra_state(self) -> dict[str, Any]:
+        arguments = None
+        if type(self.backbone) is BackboneModule:
+            arguments = {name: getattr(self.backbone, name) for name in _backbone_arguments()}
+        stamp = {"kind": self.kind, "version": self.format_version}
+        return {"gapa_lightning": stamp, "backbone": arguments, "fitted": self.fitted_state()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        # torch calls this before it loads the weights of the children.
+        check_version(state["gapa_lightning"]["version"], self.format_version, "This checkpoint")
+        if self.backbone is None and state["backbone"] is not None:
+            self.backbone = BackboneModule(**state["backbone"]).to(self.device)
+        if state["fitted"] is not None:
+            self._unread_checkpoint = None
+            self.restore_fitted_state(state["fitted"])
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        state = state_dict.get("_extra_state")
+        if not isinstance(state, dict) or state.get("gapa_lightning", {}).get("kind") != self.kind:
+            raise GAPAError(
+                f"This checkpoint was not written by {type(self).__name__}. If it holds the trained "
+                "network, pass it as backbone_checkpoint instead."
+            )
+        if self.backbone is None and state["backbone"] is None:
+            raise GAPAError(
+                "This checkpoint holds the backbone's weights but not its code. Pass the network again, "
+                "as in load_from_checkpoint(path, backbone=YourNetwork())."
+            )
+        try:
+            keys = super().load_state_dict(state_dict, *args, **kwargs)
+        except RuntimeError as error:
+            raise _misfit_error("This checkpoint", self.network, error) from error
+        self.network.requires_grad_(False).eval()
+        return keys
+
+
+def _backbone_arguments() -> list[str]:
+    return list(inspect.signature(BackboneModule).parameters)
+
+
+def _load_backbone(backbone: nn.Module | None, path: StrPath) -> nn.Module:
+    """Fill the user's class from a Lightning checkpoint or a state dict, or rebuild a `BackboneModule`."""
+    content = read_torch_file(path)
+    if backbone is None:
+        if content.get("gapa_lightning", {}).get("kind") != "backbone":
+            raise GAPAError(
+                f"{path} is not a BackboneModule checkpoint, so its network's class is unknown. Pass the "
+                "network too, as backbone=YourNetwork() or --model.backbone your_package.YourNetwork."
+            )
+        saved = content["hyper_parameters"]
+        backbone = BackboneModule(**{name: saved[name] for name in _backbone_arguments() if name in saved})
+    if isinstance(backbone, LightningModule) and "state_dict" in content:
+        backbone.configure_model()
+        backbone.on_load_checkpoint(content)
+    weights = content.get("state_dict", content)
+    if not any(isinstance(value, Tensor) for value in weights.values()):
+        raise GAPAError(f"{path} holds no weights. Pass a Lightning checkpoint or a saved state dict.")
+    try:
+        backbone.load_state_dict(weights)
+    except RuntimeError as error:
+        raise _misfit_error(str(path), backbone, error) from error
+    return backbone
+
+
+def _misfit_error(source: str, backbone: nn.Module, error: Exception) -> GAPAError:
+    detail = " ".join(str(error).split("\n", 1)[-1].split())[:400]
+    return GAPAError(
+        f"{source} does not fit {type(backbone).__name__}: {detail} Pass the class that wrote it, with the "
+        "arguments that it was trained with."
+    )

@@ -1,0 +1,200 @@
+"""GAPA-Variational as a LightningModule."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from gapa_lightning.batches import Reader, real_rows
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.gapa.backbone import borrowed
+from gapa_lightning.gapa.calibration import Calibration
+from gapa_lightning.gapa.model import GAPA
+from gapa_lightning.gapa.options import Options
+from gapa_lightning.gapa.plan import trace
+from gapa_lightning.gapa.search import Search
+from gapa_lightning.modules.frozen import FrozenBackboneModule
+from gapa_lightning.prediction import Prediction
+from gapa_lightning.storage import StrPath
+from gapa_lightning.trainer.data import training_loaders, training_reader, validation_reader
+
+# Optimiser steps between two looks at the validation data, if an epoch is not shorter.
+CHECK_STEPS = range(10, 101)
+
+
+class GAPAModule(FrozenBackboneModule):
+    """Learns each neuron's covariance and kernel around a frozen copy of a trained network.
+
+    It stops early on validation data and predicts with the best GPs so far, so every checkpoint is ready
+    to use. Call the module, or its `gapa`, as you would call the backbone.
+
+    Args:
+        backbone: The network. Leave it out where `backbone_checkpoint` was written by `BackboneModule`.
+        backbone_checkpoint: A Lightning checkpoint or a state dict, read when a fresh fit starts.
+        layers: "first", "all" or module names. By default all, or the last one for wide outputs.
+        inducing_points: For each neuron.
+        noise: "learned" fits the shape of the residuals; "gaussian" is the paper's.
+        joint: Add the joint variance and `novelty`.
+        stored_vectors: At most this many vectors stand for the training data in the joint variance.
+        task: Needed only where the targets leave a doubt.
+        unpack: `batch -> (inputs, target)`, for batches of an unusual form.
+        output: The key or index to take, where the backbone returns several things.
+        steps: At most this many optimiser steps. The Trainer's limits also hold.
+        learning_rate: Adam's, at the first step of a cosine decay.
+        patience: Stop after this many looks at the validation data without a better NLL.
+    """
+
+    kind, format_version = "gapa", 1
+
+    def __init__(
+        self,
+        backbone: nn.Module | None = None,
+        backbone_checkpoint: StrPath | None = None,
+        *,
+        layers: str | list[str] | None = None,
+        inducing_points: int = 20,
+        noise: Literal["learned", "gaussian"] = "learned",
+        joint: bool = True,
+        stored_vectors: int = 1000,
+        task: Literal["regression", "classification", "binary"] | None = None,
+        unpack: Callable[[Any], Any] | None = None,
+        output: int | str | None = None,
+        steps: int = 2000,
+        learning_rate: float = 0.03,
+        patience: int = 10,
+    ) -> None:
+        super().__init__(backbone, backbone_checkpoint, unpack)
+        self.options = Options(
+            layers=layers,
+            inducing_points=inducing_points,
+            noise=noise,
+            joint=joint,
+            stored_vectors=stored_vectors,
+            task=task,
+            unpack=unpack,
+            output=output,
+        )
+        for name, value in {"steps": steps, "learning_rate": learning_rate, "patience": patience}.items():
+            if not value > 0:
+                raise GAPAError(f"{name} is {value}. Pass a positive number.")
+        self.steps, self.learning_rate, self.patience = steps, learning_rate, patience
+        # Lightning stores these variables, and code is never stored. Under the CLI it stores the parsed
+        # configuration instead, where the backbone and the function are import paths.
+        backbone, unpack = None, None
+        backbone_checkpoint = None if backbone_checkpoint is None else str(backbone_checkpoint)
+        self.save_hyperparameters()
+        # The real parameters take their shapes from the data, after DDP has wrapped the module and the
+        # precision plugin has cast it. They live in the search, and this one satisfies DDP.
+        self.anchor = nn.Parameter(torch.zeros(()))
+        self._search: Search | None = None
+        self._val: Reader | None = None
+        # A list keeps the GAPA, and so a second name for the backbone, out of the state dict.
+        self._bound: list[GAPA] = []
+
+    @property
+    def gapa(self) -> GAPA:
+        """The backbone with its best calibration so far. It can be saved, and loaded with `gl.load`."""
+        if not self._bound:
+            self._bound = [GAPA(self.network, self._calibration())]
+        return self._bound[0]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Prediction:
+        return self.gapa(*args, **kwargs)
+
+    def _calibration(self) -> Calibration:
+        if self._search is None or self._search.calibration is None:
+            raise GAPAError("This GAPAModule is not fitted. Fit it, or pass ckpt_path with its checkpoint.")
+        return self._search.calibration
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "GAPAModule":
+        self._bound = []
+        return super()._apply(fn, recurse)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        backbone, trainer = self.read_backbone(), self.trainer
+        limit = trainer.estimated_stepping_batches
+        self._total_steps = int(min(self.steps, limit) if limit > 0 else self.steps)
+        epoch = min(trainer.num_training_batches / trainer.accumulate_grad_batches, CHECK_STEPS[-1])
+        self._check_every = max(math.ceil(epoch), CHECK_STEPS[0])
+        if len(training_loaders(trainer)) != 1:
+            raise GAPAError("GAPAModule trains on one loader. Join the data sets with ConcatDataset.")
+        self._val = validation_reader(trainer, self.unpacker)
+        if self._search is None:
+            train = training_reader(trainer, self.unpacker, self._total_steps)
+            self._search = Search.start(backbone, train, self._val, self.options)
+        else:
+            self._search = Search.from_state(self._search.state(), self.device)
+        return torch.optim.Adam(self._search.parameters(), lr=self.learning_rate)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        assert self._search is not None
+        inputs, target = self.unpacker(batch)
+        with borrowed(self.network) as names:
+            losses = self._search.current.loss(trace(self.network, names, self._search.plan, inputs), target)
+        # Dividing by the padded count keeps the mean of the ranks' gradients unbiased.
+        loss = losses[: real_rows(self.trainer.train_dataloader, batch_idx, len(losses))].sum() / len(losses)
+        self.log("train_nll", loss.detach(), prog_bar=True, batch_size=len(losses))
+        return loss + 0 * self.anchor
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        # The backward pass may run checkpointed blocks of the backbone again.
+        with borrowed(self.network):
+            loss.backward()
+
+    def on_after_backward(self) -> None:
+        assert self._search is not None
+        if self.trainer.world_size > 1:
+            for parameter in self._search.parameters():
+                parameter.grad = self.trainer.strategy.reduce(parameter.grad, reduce_op="mean")
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
+    ) -> None:
+        decay = (1 + math.cos(math.pi * min(1, self.global_step / self._total_steps))) / 2
+        optimizer.param_groups[0]["lr"] = self.learning_rate * decay
+        optimizer.step(closure=optimizer_closure)
+        # Looking here, before any callback runs, lets a checkpoint of this step hold the result.
+        if self.global_step % self._check_every == 0 or self.global_step >= self._total_steps:
+            assert self._search is not None and self._val is not None
+            self._search.check(self.network, self._val)
+            self._stop_if_done()
+
+    def on_train_start(self) -> None:
+        self._stop_if_done()
+
+    def _stop_if_done(self) -> None:
+        assert self._search is not None
+        if self._search.misses >= self.patience or self.global_step >= self._total_steps:
+            self.trainer.should_stop = True
+
+    def _calibrate_best(self) -> None:
+        """Calibration is left until something needs it. These hooks run on all ranks together."""
+        if self._search is not None and self._search.calibration is None and self._val is not None:
+            self._search.calibrate(self.network, self._val, self.options)
+            self._bound = []
+
+    def on_validation_start(self) -> None:
+        if not self.trainer.sanity_checking:
+            self._calibrate_best()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._search is not None and self._search.calibration is None:
+            self._calibrate_best()
+            checkpoint["state_dict"]["_extra_state"] = self.get_extra_state()
+
+    def on_train_end(self) -> None:
+        self._calibrate_best()
+
+    def teardown(self, stage: str) -> None:
+        self._val = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_val": None}
+
+    def fitted_state(self) -> dict[str, Any] | None:
+        return None if self._search is None else self._search.state()
+
+    def restore_fitted_state(self, state: dict[str, Any]) -> None:
+        self._search, self._bound = Search.from_state(state, torch.device("cpu")), []

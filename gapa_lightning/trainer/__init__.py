@@ -1,0 +1,1 @@
+"""What the callbacks and modules both need from a running Trainer."""
