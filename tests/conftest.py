@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 import torch
 
+import gapa_lightning as gl
+
 
 @pytest.fixture(autouse=True)
 def _isolated(tmp_path, monkeypatch):
@@ -23,3 +25,9 @@ def data_dir():
     if not folder or not (Path(folder) / "concrete" / "concrete.csv").is_file():
         pytest.skip("GAPA_DATA_DIR does not point at the benchmark data")
     return Path(folder)
+
+
+@pytest.fixture
+def few_steps(monkeypatch):
+    """`gl.fit` has no option for the length of a variational fit."""
+    monkeypatch.setitem(gl.GAPAModule.__init__.__kwdefaults__, "steps", 40)

@@ -37,25 +37,28 @@ class NeuronGPs(Record):
             self.inducing[neurons], self.lengthscale[neurons], self.signal[neurons], self.noise, factor
         )
 
-    def correlation(self, h: Tensor) -> Tensor:
-        """`k(h, Z) / σ_f²`, `(neurons, points, inducing)`, for `h` of shape `(neurons, points)`."""
-        scale = self.lengthscale[:, None].to(h.dtype) * 2**0.5
-        distance = (h / scale)[:, :, None] - (self.inducing.to(h.dtype) / scale)[:, None, :]
-        # Below the floor the result is nil anyway, and denormal numbers are slow.
-        return (-distance.square()).clamp_min(-40).exp()
+    def exponents(self, h: Tensor) -> Tensor:
+        """`-(h - Z)² / 2ℓ²`, `(neurons, points, inducing)`, for `h` of shape `(neurons, points)`."""
+        scale = self.lengthscale[:, None] * 2**0.5
+        return ((h / scale)[:, :, None] - (self.inducing / scale)[:, None, :]).square().neg_()
 
     def cholesky(self) -> Tensor:
         """`L`, with `L Lᵀ = (K + σ_n² I) / σ_f²`."""
-        return torch.linalg.cholesky(self.correlation(self.inducing) + self.noise * self.identity)
+        return torch.linalg.cholesky(self.exponents(self.inducing).exp_() + self.noise * self.identity)
 
     def variance(self, h: Tensor) -> Tensor:
-        """`v(h) = σ_f² (1 - |a|² + |Fᵀa|²)`, with `a = L⁻¹ k(Z, h) / σ_f²` and `F` the factor."""
+        """`v(h)`, `(neurons, points)`."""
+        # Below the floor the kernel is nil anyway, and denormal numbers are slow.
+        return self.variance_given(self.exponents(h).clamp_min_(-50).exp_())
+
+    def variance_given(self, correlation: Tensor) -> Tensor:
+        """`v = σ_f² (1 - aᵀ(I - S)a)`, where `a = L⁻¹ k(Z, h) / σ_f²` and `S` is whitened, or 0 if free."""
         whitener = torch.linalg.solve_triangular(self.cholesky(), self.identity, upper=False)
-        whitened = self.correlation(h) @ whitener.mT.to(h.dtype)
-        share = (1 - whitened.square().sum(-1)).clamp_min(0)
+        explained = whitened = correlation @ whitener.mT.to(correlation.dtype)
         if self.factor is not None:
-            share = share + (whitened @ self.factor.to(h.dtype)).square().sum(-1)
-        return self.signal[:, None].to(h.dtype) * share
+            factor = self.factor.to(correlation.dtype)
+            explained = whitened @ (self.identity.to(factor.dtype) - factor @ factor.mT)
+        return self.signal[:, None].to(correlation.dtype) * (1 - (whitened * explained).sum(-1)).clamp_min(0)
 
     @property
     def identity(self) -> Tensor:
@@ -78,7 +81,8 @@ def lengthscale(inducing: Tensor) -> Tensor:
     """
     first, second = torch.triu_indices(inducing.shape[1], inducing.shape[1], 1)
     distances = inducing[:, second] - inducing[:, first]
-    rounding = RESOLUTION * inducing.abs().amax(1)
+    # The extremes are left out, since one outlier says nothing about the rounding of the rest.
+    rounding = RESOLUTION * (inducing[:, 1:-1] if inducing.shape[1] > 2 else inducing).abs().amax(1)
     usual = distances.quantile(0.25, dim=1)
     apart = distances.masked_fill(distances <= rounding[:, None], torch.nan).nanquantile(0.25, dim=1)
     return torch.where(usual > rounding, usual, apart.nan_to_num(1.0))

@@ -57,6 +57,16 @@ class Search:
     def parameters(self) -> Iterator[nn.Parameter]:
         return self.current.parameters()
 
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """For Adam, each with the multiple of the learning rate that suits it."""
+        sites: Any = self.current.sites
+        return [
+            {"params": [site.factor for site in sites], "pace": 1 / 3},
+            # A neuron's weight in the sum has to move by orders of magnitude.
+            {"params": [site.log_signal for site in sites], "pace": 3.0},
+            {"params": [*(site.stretch for site in sites), self.current.log_weights], "pace": 1.0},
+        ]
+
     def check(self, model: nn.Module, val: Reader) -> None:
         """Keep the current GPs if, with θ refitted, they beat the best. Reserved rows take no part."""
         self.misses += 1

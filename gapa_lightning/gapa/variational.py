@@ -29,15 +29,16 @@ class VariationalGPs(nn.Module):
         self.factor = nn.Parameter(torch.linalg.cholesky(whitened).float())
         self.stretch = nn.Parameter(torch.zeros_like(free.lengthscale))
         self.log_signal = nn.Parameter(free.signal.log())
-        # Training uses a small table that is rebuilt at every step. Its knots are evenly spaced in
-        # asinh, so that they are dense where the data is and still reach the outliers.
+        # Training uses a small table that is rebuilt at every step. Its knots are evenly spaced in a signed
+        # logarithm, so that they are dense where the data is and still reach the outliers.
         middle = free.inducing[:, free.inducing.shape[1] // 2, None]
-        width = 2 * free.lengthscale[:, None]
-        ends = ((free.inducing[:, [0, -1]] - middle) / width + middle.new_tensor([-0.5, 0.5])).asinh()
+        width = 4 * free.lengthscale[:, None]
+        ends = _squashed((free.inducing[:, [0, -1]] - middle) / width + middle.new_tensor([-0.25, 0.25]))
         step = ends.diff() / (TRAINING_KNOTS - 1)
-        knots = middle + width * (ends[:, :1] + step * torch.arange(TRAINING_KNOTS).to(step)).sinh()
-        self.knots = knots.float()
+        places = ends[:, :1] + step * torch.arange(TRAINING_KNOTS).to(step)
+        knots = middle + width * places.abs().expm1().copysign(places)
         self.warp = torch.cat([middle, width, ends[:, :1], step], 1).T.float().contiguous()
+        self.exponents = free.exponents(knots).float()
 
     def gps(self) -> NeuronGPs:
         lengthscale = self.free.lengthscale * (math.log(LENGTHSCALE_RANGE) * self.stretch.tanh()).exp()
@@ -46,11 +47,18 @@ class VariationalGPs(nn.Module):
     def forward(self, h: Tensor) -> Tensor:
         """`v(h)` for `h` of shape `(..., neurons)`."""
         middle, width, first, step = self.warp
-        place = (((h - middle) / width).asinh_() - first).div_(step).clamp_(0, TRAINING_KNOTS - 1.001)
+        place = _squashed((h - middle).div_(width)).sub_(first).div_(step).clamp_(0, TRAINING_KNOTS - 1.001)
         place = place.nan_to_num_(0).reshape(-1, len(step)).T
-        values, index = self.gps().variance(self.knots).to(h.dtype), place.long()
+        gps = self.gps()
+        shrink = (self.free.lengthscale / gps.lengthscale).square().float()
+        values = gps.variance_given((self.exponents * shrink[:, None, None]).exp_()).to(h.dtype)
+        index = place.long()
         variance = values.gather(1, index).addcmul(values.diff().gather(1, index), place.frac())
         return variance.T.reshape(h.shape)
+
+
+def _squashed(x: Tensor) -> Tensor:
+    return x.abs().add_(1).log_().copysign_(x)
 
 
 class VariationalPosterior(nn.Module):

@@ -1,0 +1,1 @@
+"""LightningModules. The public ones are exported by the package itself."""

@@ -61,9 +61,9 @@ class GAPAModule(FrozenBackboneModule):
         task: Literal["regression", "classification", "binary"] | None = None,
         unpack: Callable[[Any], Any] | None = None,
         output: int | str | None = None,
-        steps: int = 2000,
+        steps: int = 1000,
         learning_rate: float = 0.03,
-        patience: int = 10,
+        patience: int = 5,
     ) -> None:
         super().__init__(backbone, backbone_checkpoint, unpack)
         self.options = Options(
@@ -126,7 +126,7 @@ class GAPAModule(FrozenBackboneModule):
             self._search = Search.start(backbone, train, self._val, self.options)
         else:
             self._search = Search.from_state(self._search.state(), self.device)
-        return torch.optim.Adam(self._search.parameters(), lr=self.learning_rate)
+        return torch.optim.Adam(self._search.parameter_groups(), lr=self.learning_rate)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         assert self._search is not None
@@ -153,20 +153,22 @@ class GAPAModule(FrozenBackboneModule):
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
     ) -> None:
         decay = (1 + math.cos(math.pi * min(1, self.global_step / self._total_steps))) / 2
-        optimizer.param_groups[0]["lr"] = self.learning_rate * decay
+        for group in optimizer.param_groups:
+            group["lr"] = self.learning_rate * group["pace"] * decay
         optimizer.step(closure=optimizer_closure)
         # Looking here, before any callback runs, lets a checkpoint of this step hold the result.
-        if self.global_step % self._check_every == 0 or self.global_step >= self._total_steps:
+        done = self.global_step + 1
+        if done % self._check_every == 0 or done >= self._total_steps:
             assert self._search is not None and self._val is not None
             self._search.check(self.network, self._val)
-            self._stop_if_done()
+            self._stop_if_done(done)
 
     def on_train_start(self) -> None:
-        self._stop_if_done()
+        self._stop_if_done(self.global_step)
 
-    def _stop_if_done(self) -> None:
+    def _stop_if_done(self, steps: int) -> None:
         assert self._search is not None
-        if self._search.misses >= self.patience or self.global_step >= self._total_steps:
+        if self._search.misses >= self.patience or steps >= self._total_steps:
             self.trainer.should_stop = True
 
     def _calibrate_best(self) -> None:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-
 from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric

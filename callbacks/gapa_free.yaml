@@ -1,0 +1,1 @@
+class_path: gapa_lightning.GAPACallback

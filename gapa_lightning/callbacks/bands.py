@@ -1,0 +1,70 @@
+"""Pictures of a fitted model, saved when `test` ends."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from gapa_lightning.callbacks.source import find_predictor
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.gapa.model import GAPA
+from gapa_lightning.plots import plot_band, plot_neuron, widened_grid
+from gapa_lightning.storage import atomic_write
+
+
+class BandPlotter(Callback):
+    """Draws the first test batch: `band.png` for a model of one input, and `neurons.png` for any GAPA.
+
+    Args:
+        folder: By default the log folder.
+        neurons: How many neurons of the first layer with GPs to draw.
+    """
+
+    def __init__(self, folder: str | None = None, *, neurons: int = 12) -> None:
+        if neurons < 1:
+            raise GAPAError(f"neurons is {neurons}. Pass a positive number.")
+        self._folder, self._neurons = folder, neurons
+
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Asking for the log folder takes all ranks.
+        self._target = Path(self._folder or trainer.log_dir or ".")
+
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if batch_idx or dataloader_idx or not trainer.is_global_zero:
+            return
+        predictor, unpacker = find_predictor(trainer, pl_module)
+        inputs, y = unpacker(batch)
+        if len(inputs.args) != 1 or inputs.kwargs or not isinstance(x := inputs.args[0], Tensor):
+            raise GAPAError("BandPlotter needs a model that takes one tensor. Remove this callback.")
+        if x[0].numel() == y[0].numel() == 1 and torch.is_floating_point(y):
+            figure = Figure(figsize=(7, 4), layout="constrained")
+            plot_band(figure.subplots(), predictor, x, y)
+            self._save(figure, "band.png")
+            x = widened_grid(x)
+        if isinstance(predictor, GAPA):
+            count = min(self._neurons, predictor._calibration.posterior.plan.sites[0].neurons)
+            rows = math.ceil(count / 4)
+            figure = Figure(figsize=(10, 2 * rows + 0.4), layout="constrained")
+            for neuron in range(count):
+                plot_neuron(figure.add_subplot(rows, 4, neuron + 1), predictor, x, neuron)
+            figure.supxlabel("pre-activation")
+            figure.supylabel("activation ± 2 std")
+            self._save(figure, "neurons.png")
+
+    def _save(self, figure: Figure, name: str) -> None:
+        with atomic_write(self._target / name) as scratch:
+            figure.savefig(scratch, format="png", dpi=120)
+        rank_zero_info(f"Saved {self._target / name}")

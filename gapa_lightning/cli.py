@@ -1,0 +1,82 @@
+"""The `gapa` command, and `train.py`: Lightning's CLI with this package's classes known by name."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
+
+import gapa_lightning.datamodules  # noqa: F401  (the parser finds only imported classes by name)
+from gapa_lightning.callbacks.writer import PredictionWriter
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.storage import read_torch_file
+
+CONFIG_VERSION = 1
+
+
+class SaveConfigOfFit(SaveConfigCallback):
+    """Only `fit` makes a run. A later command would trip over the run's own file."""
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":
+            super().setup(trainer, pl_module, stage)
+
+
+class CLI(LightningCLI):
+    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> Any:
+        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        if subcommand == "predict":
+            parser.add_argument(
+                "--output",
+                type=str | None,
+                help="The .csv or .parquet file to write. By default predictions.csv in the log folder.",
+            )
+            parser.add_argument("--level", type=float, default=0.9, help="Of the intervals and sets.")
+            parser.set_defaults({"return_predictions": False})
+        return parser
+
+    def _parse_ckpt_path(self) -> None:
+        path = self.config[self.config.subcommand].get("ckpt_path")
+        if path == "best":
+            raise GAPAError("A new process does not know the best checkpoint. Pass its file as --ckpt_path.")
+        if path and path not in ("last", "hpc") and "://" not in str(path):
+            read_torch_file(path)
+        super()._parse_ckpt_path()
+
+    def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
+        if self.subcommand == "predict":
+            options = self.config["predict"]
+            callbacks = [*callbacks, PredictionWriter(options["output"], level=options["level"])]
+        return super()._instantiate_trainer(config, callbacks)
+
+
+def _with_run_config(args: list[str]) -> list[str]:
+    """`--ckpt_path RUN/checkpoints/FILE` with no model named stands for `--config RUN/config.yaml` too."""
+    words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
+    if "--ckpt_path" not in words[:-1] or {"--config", "-c", "--model"} & set(words):
+        return args
+    config = Path(words[words.index("--ckpt_path") + 1]).absolute().parent.parent / "config.yaml"
+    return [args[0], "--config", str(config), *args[1:]] if config.is_file() else args
+
+
+def main() -> None:
+    # As with `python train.py`, a class path may name the user's own modules in the working folder.
+    sys.path.append(os.getcwd())
+    sys.argv[1:] = _with_run_config(sys.argv[1:])
+    header = [f"gapa-lightning config, format version {CONFIG_VERSION}"]
+    try:
+        CLI(
+            save_config_callback=SaveConfigOfFit,
+            parser_kwargs={"fit": {"dump_header": header}},
+            seed_everything_default=0,
+        )
+    except ValueError as error:
+        # The parser wraps what a constructor raises.
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, GAPAError):
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        sys.exit(" ".join(["gapa: error:", str(cause), *getattr(cause, "__notes__", [])]))

@@ -1,0 +1,69 @@
+# gapa-lightning config, format version 1
+seed_everything: 0
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: null
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: gapa_lightning.GAPAModule
+  init_args:
+    backbone: null
+    backbone_checkpoint: backbone.ckpt
+    layers: null
+    inducing_points: 5
+    noise: learned
+    joint: true
+    stored_vectors: 20
+    task: null
+    unpack: null
+    output: null
+    steps: 30
+    learning_rate: 0.03
+    patience: 5
+data:
+  class_path: gapa_lightning.datamodules.ToyDataModule
+  init_args:
+    seed: 0
+    batch_size: 256
+optimizer: null
+lr_scheduler: null
+ckpt_path: null
+weights_only: null

@@ -1,0 +1,142 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+
+import gapa_lightning as gl
+from gapa_lightning.cli import main
+from gapa_lightning.datamodules import ToyDataModule
+from gapa_lightning.metrics import NLL
+from tests.support import Regressor, assert_same_prediction, mlp
+
+ROOT = Path(__file__).parent.parent
+SMALL = ["--model.width", "8", "--model.steps", "40", "--trainer.accelerator", "cpu"]
+
+
+class OneInput(Regressor):
+    def __init__(self, width: int = 4):
+        super().__init__(mlp(inputs=1, width=width))
+
+
+@pytest.fixture
+def gapa(monkeypatch):
+    def run(*args):
+        monkeypatch.setattr(sys, "argv", ["gapa", *map(str, args)])
+        monkeypatch.setattr(sys, "path", sys.path[:])
+        main()
+
+    return run
+
+
+def checkpoint(version):
+    return next(Path(f"lightning_logs/version_{version}/checkpoints").glob("*.ckpt"))
+
+
+def toy():
+    data = ToyDataModule()
+    data.setup()
+    return data
+
+
+def test_the_presets_fit_validate_test_draw_and_predict_with_both_methods(gapa):
+    data = ["--data", ROOT / "datamodules/toy.yaml"]
+    callbacks = [f"--trainer.callbacks+={ROOT}/callbacks/{name}.yaml" for name in ("gapa_free", "bands")]
+    gapa("fit", "--model", ROOT / "models/backbone.yaml", *SMALL, *data, *callbacks)
+    gapa(
+        "fit",
+        "--model",
+        ROOT / "models/gapa.yaml",
+        "--model.backbone_checkpoint",
+        checkpoint(0),
+        "--model.steps",
+        10,
+        *data,
+        callbacks[1],
+    )
+    backbone = gl.BackboneModule.load_from_checkpoint(checkpoint(0), map_location="cpu")
+    free = gl.load(next(checkpoint(0).parent.glob("*.pt")), backbone)
+    variational = gl.GAPAModule.load_from_checkpoint(checkpoint(1), map_location="cpu")
+    x, y = toy().splits["test"]
+    for version, predictor, name in ((0, free, "test_gapa_nll"), (1, variational, "test_nll")):
+        run = ["--ckpt_path", checkpoint(version), "--trainer.default_root_dir", f"later{version}"]
+        gapa("test", "--config", f"lightning_logs/version_{version}/config.yaml", *run)
+        logs = Path(f"later{version}/lightning_logs/version_0")
+        assert pd.read_csv(logs / "metrics.csv")[name].item() == pytest.approx(
+            float(NLL()(predictor(x), y)), abs=1e-4
+        )
+        assert {path.name for path in logs.glob("*.png")} == {"band.png", "neurons.png"}
+        gapa("validate", *run, "--trainer.logger", "false")
+        gapa("predict", *run, "--output", "out.parquet", "--level", "0.5")
+        upper = torch.tensor(pd.read_parquet("out.parquet")["upper"].to_numpy())
+        torch.testing.assert_close(upper, predictor(x).interval(0.5)[1][:, 0])
+        checkpoint(version).unlink()
+
+
+def test_the_users_class_is_named_once_and_the_checkpoint_then_stands_alone(gapa):
+    theirs = OneInput(width=6)
+    torch.save(theirs.state_dict(), "theirs.pt")
+    backbone = ["--model.backbone", f"{__name__}.OneInput", "--model.backbone.width", 6]
+    gapa(
+        "fit",
+        "--model",
+        "GAPAModule",
+        *backbone,
+        "--model.backbone_checkpoint",
+        "theirs.pt",
+        "--model.steps",
+        5,
+        "--data",
+        "ToyDataModule",
+    )
+    Path("theirs.pt").unlink()
+    gapa("predict", "--ckpt_path", checkpoint(0), "--output", "out.csv")
+    x = toy().splits["test"][0]
+    assert pd.read_csv("out.csv")["mean"].tolist() == pytest.approx(theirs(x)[:, 0].tolist(), abs=1e-6)
+    assert torch.equal(
+        gl.GAPAModule.load_from_checkpoint(checkpoint(0), map_location="cpu")(x).mean, theirs(x)
+    )
+
+
+def test_faults_end_in_one_paragraph(gapa):
+    Path("short.ckpt").write_bytes((ROOT / "tests/formats/backbone_v1.ckpt").read_bytes()[:900])
+    job = ["--model", "BackboneModule", "--data", "ToyDataModule"]
+    faults = {
+        "truncated": ["test", *job, "--ckpt_path", "short.ckpt"],
+        "does not know the best": ["test", *job, "--ckpt_path", "best"],
+        "width is 0": ["fit", *job, "--model.width", 0],
+        "no validation data": [
+            "fit",
+            *job,
+            "--trainer.callbacks+=GAPACallback",
+            "--trainer.limit_val_batches",
+            0,
+        ],
+    }
+    for message, args in faults.items():
+        with pytest.raises(SystemExit, match=f"^gapa: error: .*{message}"):
+            gapa(*args)
+
+
+def test_ddp_in_subprocesses_calibrates_as_one_process_does():
+    job = [
+        "--model",
+        "BackboneModule",
+        *SMALL,
+        "--data",
+        "ToyDataModule",
+        "--trainer.callbacks+=GAPACallback",
+    ]
+    train = [sys.executable, ROOT / "train.py", "fit", "--trainer.devices", "2", "--trainer.strategy", "ddp"]
+    subprocess.run([*train, *job], check=True, timeout=300)
+    backbone, data = gl.BackboneModule.load_from_checkpoint(checkpoint(0)), toy()
+    x, y = data.splits["test"]
+    alone = gl.fit(backbone, data.train_dataloader(), data.val_dataloader())(x)
+    assert_same_prediction(gl.load(next(checkpoint(0).parent.glob("*.pt")), backbone)(x), alone, rtol=1e-4)
+    job = ["--model", "GAPAModule", "--model.backbone_checkpoint", checkpoint(0), "--model.steps", "20"]
+    subprocess.run([*train, *job, "--data", "ToyDataModule", *SMALL[-2:]], check=True, timeout=300)
+    prediction = gl.GAPAModule.load_from_checkpoint(checkpoint(1))(x)
+    assert torch.equal(prediction.mean, alone.mean)
+    assert NLL()(prediction, y) < NLL()(alone, y)
