@@ -57,11 +57,11 @@ def main() -> None:
     folder = Path(tempfile.mkdtemp(prefix="demo-", dir="runs"))
     backbone, free = fit_and_test(
         folder / "free",
-        *("--model", "BackboneModule", "--model.steps", "4000", "--trainer.callbacks+=GAPACallback"),
+        *("--model", "BackboneModule", "--model.steps", "3000", "--trainer.callbacks+=GAPACallback"),
     )
     checkpoint, variational = fit_and_test(
         folder / "variational",
-        *("--model", "GAPAModule", "--model.backbone_checkpoint", str(backbone), "--model.steps", "600"),
+        *("--model", "GAPAModule", "--model.backbone_checkpoint", str(backbone), "--model.steps", "400"),
     )
     table = {
         "Constant variance": [free[f"test_gapa_{name}_constant"] for name in METRICS],

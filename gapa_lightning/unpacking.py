@@ -104,6 +104,7 @@ def check_forward(model: nn.Module) -> None:
     # Lightning's placeholder is found by name, since this file must not import Lightning.
     if getattr(model.forward, "__qualname__", "") in ("LightningModule.forward", "_forward_unimplemented"):
         raise GAPAError(
-            f"{type(model).__name__} has no forward method, so GAPA cannot call it. Add a forward that returns "
-            "the prediction, or pass the network inside it to gl.fit(module.network, train_loader, val_loader)."
+            f"{type(model).__name__} has no forward method, so GAPA cannot call it. Add a forward that "
+            "returns the prediction, or pass the network inside it to "
+            "gl.fit(module.network, train_loader, val_loader)."
         )

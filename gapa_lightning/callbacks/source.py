@@ -20,5 +20,5 @@ def find_predictor(
         if isinstance(callback, GAPACallback):
             return callback.gapa, Unpacker(pl_module, callback._options.unpack)
     raise GAPAError(
-        f"{type(pl_module).__name__} has no error bars. Fit it with GAPACallback, and keep that callback here."
+        f"{type(pl_module).__name__} has no error bars. Fit it with GAPACallback, and keep the callback."
     )

@@ -33,7 +33,7 @@ def prediction_table(prediction: Prediction | Tensor, level: float) -> pd.DataFr
         fields = {"probability": prediction.probs}
     if isinstance(prediction, Prediction) and prediction._novelty is not None:
         fields["novelty"] = prediction.novelty
-    columns = {}
+    columns: dict[str, Any] = {}
     for name, values in fields.items():
         values = torch.atleast_1d(values).to("cpu", torch.promote_types(values.dtype, torch.float32))
         parts = values.reshape(len(values), -1).unbind(1)

@@ -96,7 +96,7 @@ def frozen_copy(model: M) -> M:
     except Exception as error:
         raise GAPAError(
             f"GAPA keeps a copy of the model, but copy.deepcopy failed: {error}. Drop the offending "
-            "attribute in the model's __getstate__, or call gl.fit on the trained model, which copies nothing."
+            "attribute in the model's __getstate__, or use gl.fit, which copies nothing for GAPA-Free."
         ) from error
     # Lightning compiles a module by overriding its methods with closures over the original.
     for name in ("forward", "training_step", "validation_step", "test_step", "predict_step"):

@@ -39,7 +39,7 @@ def discover(
     found = survey.found(output)
     if not found:
         raise GAPAError(
-            "The model's output does not depend on any activation that GAPA can see, such as ReLU, GELU, tanh "
+            "The model's output does not depend on any activation that GAPA can see, such as ReLU, tanh "
             "or a recurrent layer. Use a network with a hidden layer, in plain PyTorch rather than "
             "TorchScript, whose forward neither detaches its output nor runs under inference_mode."
         )

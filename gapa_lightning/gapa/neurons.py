@@ -22,7 +22,7 @@ class NeuronGPs(Record):
         lengthscale: `ℓ`, `(neurons,)`.
         signal: `σ_f²`, `(neurons,)`.
         noise: What is added to the diagonal of `K`, as a share of `σ_f²`.
-        factor: For GAPA-Variational, the Cholesky factor of the whitened `S`, `(neurons, inducing, inducing)`.
+        factor: GAPA-Variational's Cholesky factor of the whitened `S`, `(neurons, inducing, inducing)`.
     """
 
     inducing: Tensor

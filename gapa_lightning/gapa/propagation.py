@@ -55,7 +55,8 @@ class _PushForward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, trace: Trace, sites: list[Site], linear_map: Any, *tangents: Tensor) -> Tensor:
         ctx.trace, ctx.sites = trace, sites
-        return torch.autograd.grad(*linear_map, tangents, retain_graph=True)[0]
+        pulled, cotangent = linear_map
+        return torch.autograd.grad(pulled, cotangent, tangents, retain_graph=True)[0]
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Tensor) -> tuple[Tensor | None, ...]:

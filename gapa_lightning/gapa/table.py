@@ -61,7 +61,7 @@ def _start(gps: NeuronGPs) -> Tensor:
 def _knots_per_lengthscale(gps: NeuronGPs, span: Tensor) -> Tensor:
     """Interpolation errs by an eighth of the second difference, which falls with the square of the step."""
     density = torch.full_like(span, TRIAL_DENSITY)
-    # Where a variance dips towards zero, the other neurons and θ₂ hide an error that is small beside its norm.
+    # Where a variance dips towards zero, the other neurons and θ₂ hide a small absolute error.
     slack = 0.1 * gps.variance(gps.inducing).median(1, keepdim=True).values
     error = torch.empty_like(span)
     for neurons, variance in _on_grid(gps, (span * density).ceil().long() + 1, density):

@@ -78,7 +78,7 @@ class Tracer(TorchFunctionMode):
         if any(tensor.is_inference() for tensor in inputs.tensors()):
             inputs = inputs.map(torch.clone)
         # Reentrant checkpointing hides its block from autograd.grad. Running the block plainly is the same.
-        CheckpointFunction.apply = _run_plainly  # type: ignore[method-assign,assignment]
+        CheckpointFunction.apply = _run_plainly  # type: ignore[method-assign]
         try:
             with torch.no_grad(), self.settings, self:
                 result = model(*inputs.args, **inputs.kwargs)

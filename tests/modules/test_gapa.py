@@ -59,7 +59,7 @@ def test_the_users_class_is_filled_from_their_file(form):
         gl.GAPAModule.load_from_checkpoint(path)
     with pytest.raises(gl.GAPAError, match="does not fit Regressor"):
         gl.GAPAModule.load_from_checkpoint(path, backbone=Regressor(mlp(width=5)))
-    with pytest.raises(gl.GAPAError, match="does not fit Regressor.*size mismatch"):
+    with pytest.raises(gl.GAPAError, match=r"does not fit Regressor.*size mismatch"):
         fitted(gl.GAPAModule(Regressor(mlp(width=5)), "theirs.pt"), data)
     with pytest.raises(gl.GAPAError, match="class is unknown"):
         fitted(gl.GAPAModule(backbone_checkpoint="theirs.pt"), data)

@@ -1,0 +1,76 @@
+"""Test scores and coverage of both methods, with each noise law, beside a constant variance.
+
+python -m benchmarks.intervals airline flights taxi-sample
+python -m benchmarks.intervals concrete --seeds 5
+"""
+
+import argparse
+import dataclasses
+import time
+
+import pandas as pd
+import torch
+
+import gapa_lightning as gl
+from benchmarks.sets import SETS, trained
+from gapa_lightning.fit import _reader
+from gapa_lightning.gapa.fitting import calibrate
+from gapa_lightning.gapa.options import Options
+from gapa_lightning.metrics import CQM, CRPS, NLL, Coverage
+
+
+def predict(gapa, x):
+    parts = [gapa(batch) for batch in x.split(1024)]
+    fields = [name for name in parts[0]._per_example if getattr(parts[0], name) is not None]
+    return dataclasses.replace(
+        parts[0], **{name: torch.cat([getattr(p, name) for p in parts]) for name in fields}
+    )
+
+
+def with_gaussian_noise(gapa, data):
+    """What `noise="gaussian"` would have given: the GPs do not depend on the noise law."""
+    options = Options(noise="gaussian")
+    val = _reader("validation", data.val_dataloader(), gapa.model, options)
+    return gl.GAPA(gapa.model, calibrate(gapa.model, gapa._calibration.posterior, val, options))
+
+
+def scores(prediction, y):
+    metrics = {"nll": NLL(), "crps": CRPS(), "cqm": CQM()}
+    metrics |= {f"cover{level:.0%}": Coverage(level) for level in (0.5, 0.9, 0.99)}
+    row = {name: float(metric(prediction, y)) for name, metric in metrics.items()}
+    fifths = prediction.variance[:, 0].argsort(stable=True).tensor_split(5)
+    covered = [float(Coverage(0.9)(prediction[rows], y[rows])) for rows in fifths]
+    return row | {"worst fifth low": min(covered), "high": max(covered)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sets", nargs="+", choices=SETS)
+    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--split", default="test", choices=["val", "test"])
+    args = parser.parse_args()
+    for name in args.sets:
+        rows = []
+        for seed in range(args.seeds):
+            model, data = trained(name, seed)
+            x, y = data.splits[args.split]
+            for method in ("free", "variational"):
+                start = time.perf_counter()
+                gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader(), method=method)
+                seconds = time.perf_counter() - start
+                prediction = predict(gapa, x)
+                if method == "free":
+                    rows.append({"method": "constant", **scores(prediction.baseline, y)})
+                rows.append(
+                    {
+                        "method": f"{method}, gaussian",
+                        **scores(predict(with_gaussian_noise(gapa, data), x), y),
+                    }
+                )
+                rows.append({"method": f"{method}, learned", **scores(prediction, y), "fit s": seconds})
+        print(f"\n{name}, {args.split} rows, mean of {args.seeds} seeds")
+        print(pd.DataFrame(rows).groupby("method", sort=False).mean().round(4).to_string(), flush=True)
+
+
+if __name__ == "__main__":
+    main()
