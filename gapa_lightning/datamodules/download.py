@@ -21,7 +21,8 @@ class Source:
 
     name: str
     url: str
-    sha256: str
+    checksum: str
+    algorithm: str = "sha256"
 
 
 def data_folder(data_dir: StrPath | None) -> Path:
@@ -65,7 +66,7 @@ def fetch(source: Source, data_dir: StrPath | None, *, alternative: str | None =
 
 def _download(source: Source, file: Path) -> None:
     remedy = f"Fetch it yourself and put it at {file}, or name a copy with `path`."
-    digest = hashlib.sha256()
+    digest = hashlib.new(source.algorithm, usedforsecurity=False)
     try:
         with urlopen(source.url, timeout=TIMEOUT_SECONDS) as response, atomic_write(file) as scratch:
             progress = tqdm(desc=file.name, total=response.length, unit="B", unit_scale=True)
@@ -74,10 +75,10 @@ def _download(source: Source, file: Path) -> None:
                     stream.write(chunk)
                     digest.update(chunk)
                     progress.update(len(chunk))
-            if digest.hexdigest() != source.sha256:
+            if digest.hexdigest() != source.checksum:
                 raise GAPAError(
-                    f"The download of {source.url} was cut short or has changed: its SHA-256 checksum is "
-                    f"{digest.hexdigest()}, not {source.sha256}. {remedy}"
+                    f"The download of {source.url} was cut short or has changed: its {source.algorithm} "
+                    f"checksum is {digest.hexdigest()}, not {source.checksum}. {remedy}"
                 )
     except (OSError, HTTPException) as error:
         raise GAPAError(

@@ -39,6 +39,11 @@ class BackboneModule(LightningModule):
         schedule: Whether the learning rate decays to zero over the run.
         steps: Optimiser steps, where the Trainer has neither `max_steps` nor `max_epochs`. By default
             20,000 steps or 200 epochs, whichever is shorter.
+        weight_variance: σ_w². Weights start as N(0, σ_w² / inputs), as in the network whose limit is the
+            NNGP. By default they start as torch's do.
+        bias_variance: σ_b². Biases start as N(0, σ_b²). By default they start as torch's do.
+        class_loss: For integer targets. "mse" regresses on `one_hot - 1 / classes`, as the NNGP does, and
+            its outputs are scores rather than logits.
     """
 
     input_mean: Tensor
@@ -56,22 +61,30 @@ class BackboneModule(LightningModule):
         weight_decay: float = 0.0,
         schedule: Literal["cosine", "constant"] = "cosine",
         steps: int | None = None,
+        weight_variance: float | None = None,
+        bias_variance: float | None = None,
+        class_loss: Literal["cross_entropy", "mse"] = "cross_entropy",
     ) -> None:
         super().__init__()
         if activation not in ACTIVATIONS:
             raise GAPAError(f"There is no activation {activation!r}. Choose from {', '.join(ACTIVATIONS)}.")
         if schedule not in ("cosine", "constant"):
             raise GAPAError(f"There is no schedule {schedule!r}. Choose from cosine, constant.")
-        for name, value in dict(depth=depth, width=width, learning_rate=learning_rate, steps=steps).items():
+        if class_loss not in ("cross_entropy", "mse"):
+            raise GAPAError(f"There is no class_loss {class_loss!r}. Choose from cross_entropy, mse.")
+        positive = dict(depth=depth, width=width, learning_rate=learning_rate, steps=steps)
+        for name, value in (positive | {"weight_variance": weight_variance}).items():
             if value is not None and not value > 0:
                 raise GAPAError(f"{name} is {value}. Pass a positive number.")
-        if weight_decay < 0:
-            raise GAPAError(f"weight_decay is {weight_decay}. Pass zero or a positive number.")
+        for name, value in dict(weight_decay=weight_decay, bias_variance=bias_variance).items():
+            if value is not None and not value >= 0:
+                raise GAPAError(f"{name} is {value}. Pass zero or a positive number.")
         self.save_hyperparameters()
         # Not read from hparams: the CLI fills those with the outer module's when this one is an argument.
         self.depth, self.width, self.activation = depth, width, activation
         self.learning_rate, self.weight_decay = learning_rate, weight_decay
         self.schedule, self.steps = schedule, steps
+        self.weight_variance, self.bias_variance, self.class_loss = weight_variance, bias_variance, class_loss
         self.network = nn.Sequential()
         for name in ("input_mean", "input_scale", "target_mean", "target_scale"):
             self.register_buffer(name, torch.empty(0))
@@ -100,14 +113,22 @@ class BackboneModule(LightningModule):
     def _build(self, inputs: int, outputs: int) -> None:
         layers: OrderedDict[str, nn.Module] = OrderedDict()
         for number in range(1, self.depth + 1):
-            layers[f"linear{number}"] = nn.Linear(inputs if number == 1 else self.width, self.width)
+            layers[f"linear{number}"] = self._linear(inputs if number == 1 else self.width, self.width)
             layers[f"activation{number}"] = ACTIVATIONS[self.activation]()
-        layers["output"] = nn.Linear(self.width, outputs)
+        layers["output"] = self._linear(self.width, outputs)
         # The empty buffers have followed every move and cast of the module.
         like = self.input_mean
         self.network = nn.Sequential(layers).to(like).train(self.training)
         self.input_mean, self.input_scale = like.new_zeros(inputs), like.new_ones(inputs)
         self.target_mean, self.target_scale = like.new_zeros(outputs), like.new_ones(outputs)
+
+    def _linear(self, inputs: int, outputs: int) -> nn.Linear:
+        layer = nn.Linear(inputs, outputs)
+        if self.weight_variance is not None:
+            nn.init.normal_(layer.weight, std=math.sqrt(self.weight_variance / inputs))
+        if self.bias_variance is not None:
+            nn.init.normal_(layer.bias, std=math.sqrt(self.bias_variance))
+        return layer
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # Unlike load_state_dict, this is also called when the backbone is part of a larger module.
@@ -190,7 +211,10 @@ class BackboneModule(LightningModule):
         output = self(x)
         if not y.is_floating_point():
             classes = y.squeeze(1).long()
-            loss = F.cross_entropy(output, classes, reduction="none")
+            if self.class_loss == "mse":
+                loss = (output - F.one_hot(classes, output.shape[1]) + 1 / output.shape[1]).square().mean(1)
+            else:
+                loss = F.cross_entropy(output, classes, reduction="none")
             return {"loss": loss, "accuracy": output.argmax(1) == classes}
         if y.shape != output.shape:
             raise GAPAError(

@@ -37,15 +37,19 @@ class _Moments:
         self.squares += centred.square().sum(0)
         self.rows += len(values)
 
-    def mean_and_scale(self, what: str) -> tuple[Tensor, Tensor]:
+    def mean_and_scale(self, what: str, *, pooled: bool = False) -> tuple[Tensor, Tensor]:
+        """For each column, or with `pooled` the same two numbers for all of them."""
         if bad := (~self.squares.isfinite()).nonzero().flatten().tolist():
             raise GAPAError(
                 f"The training {what} hold NaN or infinity in column {bad[0]}, counting from 0. "
                 "Remove or fill those values."
             )
         offset = self.sum / self.rows
-        deviation = (self.squares / self.rows - offset.square()).clamp_min(0).sqrt()
-        return self.origin + offset, torch.where(deviation > 0, deviation, 1)
+        mean, variance = self.origin + offset, (self.squares / self.rows - offset.square()).clamp_min(0)
+        if pooled:
+            variance = (variance.mean() + mean.var(correction=0)).expand_as(mean)
+            mean = mean.mean().expand_as(mean)
+        return mean, torch.where(variance > 0, variance.sqrt(), 1)
 
 
 def flat_pair(batch: Any) -> tuple[Tensor, Tensor]:
@@ -59,7 +63,11 @@ def flat_pair(batch: Any) -> tuple[Tensor, Tensor]:
 
 
 def measure_scaling(loader: Iterable[Any]) -> Scaling:
-    """Stream the training batches. Integer targets are classes, with one output each."""
+    """Stream the training batches. Integer targets are classes, with one output each.
+
+    Inputs with several axes, such as images, share one mean and scale: a pixel that is nearly always
+    blank would otherwise be magnified hundreds of times.
+    """
     batches, lowest, highest = 0, 0, 0
     for batch in loader:
         x, y = (part.cpu() for part in flat_pair(batch))
@@ -72,8 +80,9 @@ def measure_scaling(loader: Iterable[Any]) -> Scaling:
         batches += 1
     if batches == 0:
         raise GAPAError("The training loader yields no batches. Give it data.")
+    input_scaling = inputs.mean_and_scale("inputs", pooled=sum(size > 1 for size in batch[0].shape[1:]) > 1)
     if y.is_floating_point():
-        return Scaling(*inputs.mean_and_scale("inputs"), *targets.mean_and_scale("targets"), batches)
+        return Scaling(*input_scaling, *targets.mean_and_scale("targets"), batches)
     if y.shape[1] != 1 or lowest < 0 or not 0 < highest < targets.rows:
         raise GAPAError(
             f"Integer targets mean classes, but these are {y.shape[1]} a row and run from {lowest} to "
@@ -81,4 +90,4 @@ def measure_scaling(loader: Iterable[Any]) -> Scaling:
             "targets to floats for regression."
         )
     classes = highest + 1
-    return Scaling(*inputs.mean_and_scale("inputs"), torch.zeros(classes), torch.ones(classes), batches)
+    return Scaling(*input_scaling, torch.zeros(classes), torch.ones(classes), batches)
