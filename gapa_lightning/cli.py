@@ -1,15 +1,20 @@
 """The `gapa` command, and `train.py`: Lightning's CLI with this package's classes known by name."""
 
 import os
+import shlex
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
+from lightning.pytorch.utilities import rank_zero_info
 
-import gapa_lightning.datamodules  # noqa: F401  (the parser finds only imported classes by name)
+from gapa_lightning.callbacks.report import ReportWriter
+from gapa_lightning.callbacks.source import has_error_bars
 from gapa_lightning.callbacks.writer import PredictionWriter
+from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage import read_torch_file
 
@@ -27,13 +32,21 @@ class SaveConfigOfFit(SaveConfigCallback):
 class CLI(LightningCLI):
     def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> Any:
         parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
+        if subcommand == "test":
+            parser.add_argument(
+                "--report",
+                type=str | None,
+                help="The .html page to write. By default report.html in the log folder.",
+            )
         if subcommand == "predict":
+            parser.add_argument("--input", type=str | None, help="The table to predict, for TableDataModule.")
             parser.add_argument(
                 "--output",
                 type=str | None,
                 help="The .csv or .parquet file to write. By default predictions.csv in the log folder.",
             )
             parser.add_argument("--level", type=float, default=0.9, help="Of the intervals and sets.")
+            parser.add_argument("--conformal", action="store_true", help="Write conformal intervals.")
             parser.set_defaults({"return_predictions": False})
         return parser
 
@@ -46,10 +59,30 @@ class CLI(LightningCLI):
         super()._parse_ckpt_path()
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
-        if self.subcommand == "predict":
-            options = self.config["predict"]
-            callbacks = [*callbacks, PredictionWriter(options["output"], level=options["level"])]
-        return super()._instantiate_trainer(config, callbacks)
+        given = config.get("callbacks") or []
+        given = given if isinstance(given, list) else [given]
+        kinds, options, added = set(map(type, given)), self.config[self.subcommand], list(callbacks)
+        if self.subcommand == "predict" and (options["output"] or PredictionWriter not in kinds):
+            added.append(
+                PredictionWriter(options["output"], level=options["level"], conformal=options["conformal"])
+            )
+        if self.subcommand == "test":
+            by_default = has_error_bars(given, self.model) and ReportWriter not in kinds
+            added += [ReportWriter(options["report"])] if options["report"] or by_default else []
+        return super()._instantiate_trainer(config, added)
+
+    def before_predict(self) -> None:
+        if (path := self.config["predict"]["input"]) is None:
+            return
+        if not isinstance(self.datamodule, TableDataModule):
+            raise GAPAError(
+                "--input is for a run fitted on a TableDataModule. Leave it out to predict the test set."
+            )
+        self.datamodule.paths["predict"] = path
+
+    def after_fit(self) -> None:
+        if path := getattr(self.trainer.checkpoint_callback, "best_model_path", None):
+            rank_zero_info(f"To score this run: gapa test --ckpt_path {shlex.quote(path)}")
 
 
 def _with_run_config(args: list[str]) -> list[str]:
@@ -61,11 +94,17 @@ def _with_run_config(args: list[str]) -> list[str]:
     return [args[0], "--config", str(config), *args[1:]] if config.is_file() else args
 
 
+def _one_line(message: Warning | str, *_: Any, **__: Any) -> str:
+    return f"gapa: warning: {message}\n"
+
+
 def main() -> None:
     # As with `python train.py`, a class path may name the user's own modules in the working folder.
     sys.path.append(os.getcwd())
     sys.argv[1:] = _with_run_config(sys.argv[1:])
     header = [f"gapa-lightning config, format version {CONFIG_VERSION}"]
+    # The file and source line of a warning tell nothing to someone who wrote no code.
+    usual_format, warnings.formatwarning = warnings.formatwarning, _one_line
     try:
         CLI(
             save_config_callback=SaveConfigOfFit,
@@ -80,3 +119,5 @@ def main() -> None:
         if cause is None:
             raise
         sys.exit(" ".join(["gapa: error:", str(cause), *getattr(cause, "__notes__", [])]))
+    finally:
+        warnings.formatwarning = usual_format

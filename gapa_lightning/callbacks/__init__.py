@@ -2,6 +2,7 @@
 
 from gapa_lightning.callbacks.bands import BandPlotter
 from gapa_lightning.callbacks.gapa import GAPACallback
+from gapa_lightning.callbacks.report import ReportWriter
 from gapa_lightning.callbacks.writer import PredictionWriter
 
-__all__ = ["BandPlotter", "GAPACallback", "PredictionWriter"]
+__all__ = ["BandPlotter", "GAPACallback", "PredictionWriter", "ReportWriter"]

@@ -1,8 +1,8 @@
 """Where a run's predictions come from: the module itself, or a `GAPACallback` beside it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from gapa_lightning.callbacks.gapa import GAPACallback
 from gapa_lightning.errors import GAPAError
@@ -11,14 +11,26 @@ from gapa_lightning.prediction import Prediction
 from gapa_lightning.unpacking import Unpacker
 
 
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def has_error_bars(callbacks: Iterable[Callback], pl_module: LightningModule) -> bool:
+    return isinstance(pl_module, PredictorModule) or any(isinstance(c, GAPACallback) for c in callbacks)
+
+
+def check_error_bars(trainer: Trainer, pl_module: LightningModule) -> None:
+    if not has_error_bars(callbacks_of(trainer), pl_module):
+        raise GAPAError(
+            f"{type(pl_module).__name__} has no error bars. Fit it with GAPACallback, and keep the callback."
+        )
+
+
 def find_predictor(
     trainer: Trainer, pl_module: LightningModule
 ) -> tuple[Callable[..., Prediction], Unpacker]:
+    check_error_bars(trainer, pl_module)
     if isinstance(pl_module, PredictorModule):
         return getattr(pl_module, "gapa", pl_module), pl_module.unpacker
-    for callback in trainer.callbacks:  # type: ignore[attr-defined]
-        if isinstance(callback, GAPACallback):
-            return callback.gapa, Unpacker(pl_module, callback._options.unpack)
-    raise GAPAError(
-        f"{type(pl_module).__name__} has no error bars. Fit it with GAPACallback, and keep the callback."
-    )
+    callback = next(c for c in callbacks_of(trainer) if isinstance(c, GAPACallback))
+    return callback.gapa, Unpacker(pl_module, callback._options.unpack)

@@ -4,41 +4,25 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
+import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from gapa_lightning.callbacks.gapa import GAPACallback
-from gapa_lightning.callbacks.source import find_predictor
+from gapa_lightning.callbacks.output import for_spreadsheets, prediction_table
+from gapa_lightning.callbacks.source import callbacks_of, find_predictor, has_error_bars
 from gapa_lightning.conformal import check_level
+from gapa_lightning.datamodules.table.datasets import NewRows, OwnRows
+from gapa_lightning.datamodules.table.module import TableDataModule
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
+from gapa_lightning.prediction import Prediction
 from gapa_lightning.storage import StrPath, atomic_write
 from gapa_lightning.trainer.data import flattened, ranks_of
 
 WRITERS = {".csv": pyarrow.csv.CSVWriter, ".parquet": pyarrow.parquet.ParquetWriter}
-
-
-def prediction_table(prediction: Prediction | Tensor, level: float) -> pd.DataFrame:
-    fields = {"mean": prediction} if isinstance(prediction, Tensor) else {}
-    if isinstance(prediction, RegressionPrediction):
-        lower, upper = prediction.interval(level)
-        fields = {"mean": prediction.mean, "std": prediction.std, "lower": lower, "upper": upper}
-    elif isinstance(prediction, ClassPrediction):
-        fields = {"probability": prediction.probs}
-    if isinstance(prediction, Prediction) and prediction._novelty is not None:
-        fields["novelty"] = prediction.novelty
-    columns: dict[str, Any] = {}
-    for name, values in fields.items():
-        values = torch.atleast_1d(values).to("cpu", torch.promote_types(values.dtype, torch.float32))
-        parts = values.reshape(len(values), -1).unbind(1)
-        columns |= {name if len(parts) == 1 else f"{name}_{i}": part.numpy() for i, part in enumerate(parts)}
-    return pd.DataFrame(columns)
 
 
 class PredictionWriter(Callback):
@@ -46,24 +30,33 @@ class PredictionWriter(Callback):
 
     Args:
         path: By default `predictions.csv` in the log folder.
-        level: The probability of the intervals.
+        level: The probability of the intervals and prediction sets.
+        conformal: Size the intervals on the reserved validation rows, as the sets always are.
     """
 
-    def __init__(self, path: StrPath | None = None, *, level: float = 0.9) -> None:
+    def __init__(self, path: StrPath | None = None, *, level: float = 0.9, conformal: bool = False) -> None:
         check_level(level)
         if path is not None and Path(path).suffix.lower() not in WRITERS:
             raise GAPAError(f"The format of {path} is unknown. End its name with .csv or .parquet.")
-        self._path, self._level = path, level
+        self._path, self._level, self._conformal = path, level, conformal
         self._files = ExitStack()
         self._writer: Any = None
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._target = Path(self._path or Path(trainer.log_dir or ".") / "predictions.csv")
-        loaders = flattened(trainer.predict_dataloaders)
-        if trainer.world_size > 1 and (len(loaders) > 1 or trainer.num_predict_batches[0] == float("inf")):
+        self._target = Path(self._path or Path(trainer.log_dir or ".") / "predictions.csv").expanduser()
+        loaders, self._rows = flattened(trainer.predict_dataloaders), 0
+        self._from_table = isinstance(getattr(loaders[0], "dataset", None), NewRows)
+        stream = trainer.num_predict_batches[0] == float("inf") and not self._from_table
+        if trainer.world_size > 1 and (len(loaders) > 1 or stream):
             raise GAPAError(
                 "Several ranks cannot keep a stream, or several loaders, in order. Use one device."
             )
+        data = getattr(trainer, "datamodule", None)
+        for path in data.paths.values() if isinstance(data, TableDataModule) else ():
+            if path and Path(path).expanduser().resolve() == self._target.resolve():
+                raise GAPAError(
+                    f"The predictions would replace the table {path}. Write them to another file."
+                )
 
     def on_predict_batch_end(
         self,
@@ -74,12 +67,13 @@ class PredictionWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        has_gapa = any(isinstance(callback, GAPACallback) for callback in trainer.callbacks)  # type: ignore[attr-defined]
-        if not isinstance(outputs, Prediction) and (has_gapa or not isinstance(outputs, Tensor)):
+        is_plain = isinstance(outputs, Tensor) and not has_error_bars(callbacks_of(trainer), pl_module)
+        if not (isinstance(outputs, Prediction) or is_plain):
             predictor, unpacker = find_predictor(trainer, pl_module)
             inputs = unpacker.inputs(batch)
             outputs = predictor(*inputs.args, **inputs.kwargs)
-        self._exchange(trainer, prediction_table(outputs, self._level))
+        own = batch[-1] if isinstance(batch, tuple | list) and isinstance(batch[-1], OwnRows) else None
+        self._exchange(trainer, prediction_table(outputs, own, level=self._level, conformal=self._conformal))
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A rank that had a batch fewer still has to take part in the others' last exchange.
@@ -87,21 +81,30 @@ class PredictionWriter(Callback):
             pass
         self._writer = None
         self._files.close()
-        rank_zero_info(f"Wrote the predictions to {self._target}")
+        rank_zero_info(f"Wrote {self._rows:,} rows of predictions to {self._target}")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._writer = None
         self._files.__exit__(type(exception), exception, exception.__traceback__)
 
-    def _exchange(self, trainer: Trainer, table: pd.DataFrame | None) -> bool:
+    def _exchange(self, trainer: Trainer, table: pa.Table | None) -> bool:
+        if table is not None and trainer.world_size > 1:
+            # A pickled slice would carry the whole chunk along.
+            table = table.take(np.arange(len(table)))
         tables = [part for part in ranks_of(trainer).gather(lambda: table) if part is not None]
         if tables and trainer.is_global_zero:
-            # The sampler deals rows out in turn, and a stable sort on each rank's own numbering undoes that.
-            rows = pa.Table.from_pandas(pd.concat(tables).sort_index(kind="stable"), preserve_index=False)
-            if self._writer is None:
-                scratch = self._files.enter_context(atomic_write(self._target))
-                self._writer = self._files.enter_context(
-                    WRITERS[self._target.suffix.lower()](scratch, rows.schema)
-                )
-            self._writer.write_table(rows)
+            rows = pa.concat_tables(tables)
+            if not self._from_table:
+                # The sampler deals rows out in turn, and a stable sort on each rank's numbering undoes that.
+                rows = rows.take(np.concatenate([np.arange(len(t)) for t in tables]).argsort(kind="stable"))
+            self._write(rows)
         return bool(tables)
+
+    def _write(self, rows: pa.Table) -> None:
+        suffix = self._target.suffix.lower()
+        rows = for_spreadsheets(rows) if suffix == ".csv" else rows
+        if self._writer is None:
+            scratch = self._files.enter_context(atomic_write(self._target))
+            self._writer = self._files.enter_context(WRITERS[suffix](scratch, rows.schema))
+        self._writer.write_table(rows)
+        self._rows += len(rows)

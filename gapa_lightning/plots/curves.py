@@ -1,4 +1,4 @@
-"""Plots of predictions and of neurons. Each draws on the matplotlib axes that it is given."""
+"""Plots of a model with one input, and of its neurons."""
 
 from collections.abc import Callable
 
@@ -12,8 +12,6 @@ from gapa_lightning.gapa.model import GAPA
 from gapa_lightning.gapa.plan import trace
 from gapa_lightning.prediction import Prediction, RegressionPrediction
 from gapa_lightning.unpacking import Inputs
-
-__all__ = ["plot_band", "plot_neuron"]
 
 
 def widened_grid(x: Tensor) -> Tensor:

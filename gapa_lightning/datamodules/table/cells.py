@@ -1,0 +1,144 @@
+"""Reading a column of cells as labels, numbers or dates. A cell that is not one gives null or NaN.
+
+Numbers and dates have two readings, since 1,234 and 01/02/2024 mean different things in different places.
+"""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Readings = tuple[np.ndarray, np.ndarray]
+
+_SPACE = " \t\r\n\0"
+_TIME = r"(?P<time>\d{1,2}:\d\d(?::\d\d)?)(?:[.,]\d+)? ?(?P<half>[ap]m)?"
+_STAMP = rf"^(?P<day>[^:]*?)(?:(?:^|t|,? +){_TIME} ?(?:z|utc|[-+][\d:]+)?)?$"
+_PLAIN_DAYS = (
+    "%Y %m %d",
+    "%Y %m",
+    "%d %b %Y",
+    "%d %B %Y",
+    "%b %d %Y",
+    "%B %d %Y",
+    "%d %b %y",
+    "%b %Y",
+    "%B %Y",
+)
+_TIMES = ("%H:%M:%S", "%H:%M", "%I:%M:%S%p", "%I:%M%p")
+_EPOCH = pd.Timestamp(0)
+
+
+def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    try:
+        return cells.cast(pa.string())
+    except pa.ArrowException:
+        # Lists, structs and raw bytes.
+        return pa.chunked_array([[None if c is None else str(c) for c in cells.to_pylist()]], pa.string())
+
+
+def cleaned(cells: pa.ChunkedArray, missing: Sequence[str]) -> pa.ChunkedArray:
+    """Lower-case text without padding or typographic forms, and null where the cell is missing."""
+    text = as_text(cells)
+    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        text = pc.replace_substring(pc.utf8_normalize(text, "NFKD"), "−", "-")
+    text = pc.utf8_lower(pc.utf8_trim(text, _SPACE))
+    markers = cleaned(pa.chunked_array([list(missing)]), ()).to_pylist() if missing else []
+    return pc.if_else(pc.is_in(text, pa.array(["", *markers])), None, text)
+
+
+def labels(cells: pa.ChunkedArray, missing: Sequence[str]) -> pa.ChunkedArray:
+    """What tells categories apart. Spreadsheets turn the code 007 into 7, and data frames into 7.0."""
+    text = pc.replace_substring_regex(cleaned(cells, missing), r"\s+", " ")
+    return pc.replace_substring_regex(text, r"^0*(\d+)(?:[.,]0+)?$|^(.+)\.$", r"\1\2")
+
+
+def is_number_type(kind: pa.DataType) -> bool:
+    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+
+
+def is_date_type(kind: pa.DataType) -> bool:
+    return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+
+
+def stored_numbers(cells: pa.ChunkedArray, missing: Sequence[str]) -> np.ndarray:
+    """The values of a column that the file itself types as numbers."""
+    values = cells.cast(pa.float64(), safe=False).to_numpy()
+    markers = [float(marker) for marker in missing if re.fullmatch(r"-?(\d+\.?\d*|inf)", marker)]
+    return np.where(np.isin(values, markers), np.nan, values)
+
+
+def is_missing(cells: pa.ChunkedArray, missing: Sequence[str]) -> np.ndarray:
+    if is_number_type(cells.type):
+        return np.isnan(stored_numbers(cells, missing))
+    return pc.is_null(cleaned(cells, missing)).to_numpy()
+
+
+def stored_days(cells: pa.ChunkedArray) -> np.ndarray:
+    """Days since 1970 on the local clock, to the second, as text gives them."""
+    if pa.types.is_timestamp(cells.type) and cells.type.tz:
+        cells = pc.local_timestamp(cells)
+    seconds = cells.cast(pa.timestamp("s"), safe=False).cast(pa.int64())
+    return seconds.cast(pa.float64()).to_numpy() / 86400
+
+
+def common_unit(text: pa.ChunkedArray) -> str:
+    """The currency sign or unit that most cells have beside a number, or ""."""
+    number = r"[-+]?\d[\d.,' ]*"
+    found = pc.extract_regex(
+        text, rf"^(?:-?(?P<sign>[$€£¥₹]) ?{number}|{number}(?P<unit>[^-+\d.,:][^\d]*[23]?))$"
+    )
+    units = [parts["sign"] or parts["unit"] for parts in found.drop_null().to_pylist()]
+    counts = pd.Series(units, dtype=str).value_counts()
+    return str(counts.index[0]) if units and 2 * counts.iloc[0] > len(text) else ""
+
+
+def numbers(text: pa.ChunkedArray, unit: str = "") -> Readings:
+    """With a decimal point, and with a decimal comma."""
+    if unit == "%":
+        # A bare 0.45 may be 45% or 0.45%.
+        text = pc.if_else(pc.ends_with(text, "%"), text, None)
+    if unit:
+        text = pc.replace_substring_regex(text, rf"^(-?)\Q{unit}\E ?| ?\Q{unit}\E$", r"\1")
+    point = _numbers(text, ".", ",")
+    marked = any(pc.any(pc.match_substring(text, mark)).as_py() for mark in ".,")
+    return point, _numbers(text, ",", ".") if marked else point
+
+
+def _numbers(text: pa.ChunkedArray, mark: str, group: str) -> np.ndarray:
+    # The second grouping is India's: 12,34,567.
+    whole = rf"\d+|[1-9]\d{{0,2}}(?:[{group} ']\d{{3}})+|[1-9]\d?(?:[{group}]\d\d)+[{group}]\d{{3}}"
+    pattern = rf"^[-+]?(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[-+]?\d+)?$"
+    text = pc.if_else(pc.match_substring_regex(text, pattern), text, None)
+    text = pc.replace_substring_regex(text, f"[{group} '+]", "")
+    return pc.replace_substring(text, mark, ".").cast(pa.float64()).to_numpy()
+
+
+def days(text: pa.ChunkedArray) -> Readings:
+    """Days since 1970, with the day first and with the month first. A time alone falls on day 0."""
+    parts = pc.extract_regex(text, _STAMP)
+    day, time, half = (pc.struct_field(parts, name) for name in ("day", "time", "half"))
+    # Dates and times repeat far more than their pairs do, so each is parsed once.
+    day_codes, day_names = pd.factorize(day.to_pandas())
+    time_codes, time_names = pd.factorize(pc.binary_join_element_wise(time, half, "").to_pandas())
+    seconds = (_seconds(time_names, _TIMES) % 86400)[time_codes]
+    words = day_names.str.replace(r"[-/., ]+", " ", regex=True)
+    first, second = (
+        (_seconds(words, (*_PLAIN_DAYS, f"{order} %Y", f"{order} %y"))[day_codes] + seconds) / 86400
+        for order in ("%d %m", "%m %d")
+    )
+    return first, second
+
+
+def _seconds(names: pd.Index, formats: Sequence[str]) -> np.ndarray:
+    """By the first format that fits. A last NaN serves the code -1, which stands for a missing cell."""
+    seconds = np.where(names == "", 0.0, np.nan)
+    # pandas reads these two words as the present moment, whatever the format.
+    readable = ~names.isin(["now", "today"])
+    for form in formats:
+        if (left := np.isnan(seconds) & readable).any():
+            stamps = pd.to_datetime(names[left], format=form, errors="coerce").as_unit("s")
+            seconds[left] = (stamps - _EPOCH.as_unit("s")).total_seconds()
+    return np.append(seconds, np.nan)

@@ -1,0 +1,227 @@
+"""The DataModule for a user's own table."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_info
+from torch.utils.data import DataLoader
+
+from gapa_lightning.datamodules.base import EVALUATION_BATCH_SIZE, Pair, _already_collated
+from gapa_lightning.datamodules.table.datasets import NewRows, TableRows
+from gapa_lightning.datamodules.table.options import MISSING, Options, listed, name_key
+from gapa_lightning.datamodules.table.reading import (
+    SPLIT_NAMES,
+    Learnt,
+    read_again,
+    read_first,
+    read_held_out,
+)
+from gapa_lightning.datamodules.table.split import Split
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.ranks import Ranks
+from gapa_lightning.storage import check_version, read_torch_file
+
+FORMAT_VERSION = 1
+
+
+class TableDataModule(LightningDataModule):
+    """A CSV, TSV, Parquet or xlsx table of numbers, text and dates, with a column to predict.
+
+    What `fit` learns about the columns and the split goes into the checkpoint, and later runs follow it.
+
+    Args:
+        path: The table. `predict` does not read it.
+        target: The column to predict, or several columns of numbers.
+        task: Needed only where the target is a few whole numbers.
+        ignore: Columns to leave out.
+        categorical: Columns to read as categories, whatever they look like.
+        numeric: Columns to read as numbers, even if they look like identifiers.
+        missing: What stands for no value, besides an empty cell. By default NA, N/A, #N/A, NaN, null, ?, -.
+        keep_extremes: Fit and score even the rows with a value far beyond all others.
+        split: "random", or "order" to hold out the last rows of the file.
+        seed: Chooses the random split.
+        val_share: The share of the rows for validation, unless there is a `val_path`.
+        test_share: The share of the rows for testing, unless there is a `test_path`.
+        val_path: A file of validation rows.
+        test_path: A file of test rows.
+        predict_path: The file that `predict` reads.
+        encoding: Of a text file. By default UTF-8.
+        separator: One character, or "tab". By default the file's own.
+        decimal: The decimal mark, needed only where the numbers leave a doubt.
+        day_first: Whether 01/02/2024 is in February. Needed only where the dates leave a doubt.
+        sheet: A workbook's sheet. By default the one with the columns.
+        batch_size: Rows in a training batch.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        *,
+        target: str | list[str],
+        task: Literal["regression", "classification"] | None = None,
+        ignore: str | list[str] | None = None,
+        categorical: str | list[str] | None = None,
+        numeric: str | list[str] | None = None,
+        missing: str | list[str] | None = None,
+        keep_extremes: bool = False,
+        split: Literal["random", "order"] = "random",
+        seed: int = 0,
+        val_share: float = 0.2,
+        test_share: float = 0.2,
+        val_path: str | Path | None = None,
+        test_path: str | Path | None = None,
+        predict_path: str | Path | None = None,
+        encoding: str | None = None,
+        separator: str | None = None,
+        decimal: str | None = None,
+        day_first: bool | None = None,
+        sheet: str | None = None,
+        batch_size: int = 256,
+    ) -> None:
+        super().__init__()
+        if split not in ("random", "order"):
+            raise GAPAError(f"There is no split {split!r}. Choose from random, order.")
+        if not (val_share > 0 and test_share >= 0 and val_share + test_share < 1):
+            raise GAPAError(
+                f"val_share is {val_share} and test_share {test_share}. Pass shares such as 0.2 that leave "
+                "rows for validation and for training."
+            )
+        if batch_size < 1 or not 0 <= seed < 2**32:
+            raise GAPAError(f"batch_size is {batch_size} and seed {seed}. Pass positive 32-bit numbers.")
+        # A checkpoint that holds a Path does not load with weights_only=True.
+        path = os.fspath(path)
+        val_path, test_path, predict_path = (p and os.fspath(p) for p in (val_path, test_path, predict_path))
+        self.save_hyperparameters(logger=False)
+        self.paths: dict[str, Any] = {
+            "train": path,
+            "val": val_path,
+            "test": test_path,
+            "predict": predict_path,
+        }
+        self.batch_size = batch_size
+        self._shares, self._seed = {"val": val_share, "test": test_share}, seed if split == "random" else None
+        self._options = Options(
+            targets=_names(target),
+            task=task,
+            ignore=_names(ignore),
+            categorical=_names(categorical),
+            numeric=_names(numeric),
+            missing=MISSING if missing is None else _names(missing),
+            keep_extremes=keep_extremes,
+            encoding=encoding,
+            separator="\t" if separator in ("tab", r"\t") else separator,
+            decimal=decimal,
+            day_first=day_first,
+            sheet=sheet,
+        )
+        self._learnt: Learnt | None = None
+        self._splits: dict[str, TableRows] = {}
+        self._may_learn = True
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The label of each class number. None for regression."""
+        return self._known().encoding.classes
+
+    def setup(self, stage: str | None = None) -> None:
+        """Called by hand, it learns the encoding from the file. A Trainer does so only for a new network."""
+        if stage is None or self.trainer is None:
+            self._may_learn = True
+            self._known()
+            return
+        module, resumed = self.trainer.lightning_module, self.trainer.ckpt_path
+        backbone_file = getattr(module, "_unread_checkpoint", None)
+        self._may_learn = stage == "fit" and not resumed and not hasattr(module, "read_backbone")
+        if stage == "fit" and resumed:
+            # Modules size themselves from the data before Lightning restores it.
+            content = {}
+            with suppress(GAPAError):
+                content = read_torch_file(resumed)
+            self._may_learn = not content
+            self._adopt(content)
+        elif stage == "fit" and backbone_file is not None:
+            self._adopt(read_torch_file(backbone_file))
+
+    def _adopt(self, checkpoint: dict[str, Any]) -> None:
+        if state := checkpoint.get(type(self).__qualname__):
+            self.load_state_dict(state)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._learnt is None else {"version": FORMAT_VERSION, **self._learnt.state()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version(state_dict["version"], FORMAT_VERSION, "This checkpoint's table encoding")
+        if state_dict == self.state_dict():
+            return
+        learnt = Learnt.from_state({key: value for key, value in state_dict.items() if key != "version"})
+        trained = [target.name for target in learnt.encoding.targets]
+        if list(map(name_key, trained)) != list(map(name_key, self._options.targets)):
+            raise GAPAError(
+                f"The checkpoint's network predicts {listed(trained)}, not {listed(self._options.targets)}. "
+                "Set `target` to match, or fit a new network."
+            )
+        rank_zero_info("The table's columns, their encoding and the split are the checkpoint's.")
+        self._learnt, self._splits = learnt, {}
+
+    def train_dataloader(self) -> DataLoader[Pair]:
+        return DataLoader(self._rows("train"), self.batch_size, shuffle=True, collate_fn=_already_collated)
+
+    def val_dataloader(self) -> DataLoader[Pair]:
+        return DataLoader(self._rows("val"), EVALUATION_BATCH_SIZE, collate_fn=_already_collated)
+
+    def test_dataloader(self) -> DataLoader[Pair]:
+        return DataLoader(self._rows("test"), EVALUATION_BATCH_SIZE, collate_fn=_already_collated)
+
+    def predict_dataloader(self) -> DataLoader[Any]:
+        if self.paths["predict"] is None:
+            raise GAPAError(
+                "There is no file to predict. Name it with --input, or in Python with predict_path=."
+            )
+        trainer = self.trainer
+        ranks = Ranks() if trainer is None else Ranks(trainer.global_rank, trainer.world_size)
+        rows = NewRows(self.paths["predict"], self._options, self._known().encoding, ranks)
+        return DataLoader(rows, batch_size=None, collate_fn=_already_collated)
+
+    def _known(self) -> Learnt:
+        if self._learnt is None:
+            if not self._may_learn:
+                raise GAPAError(
+                    "The network is already trained, and nothing says how its table was encoded and split. "
+                    "Pass the checkpoint of a fit on a TableDataModule, as ckpt_path or backbone_checkpoint. "
+                    "In Python, if it was trained on this very file with these options, call the "
+                    "DataModule's setup() first."
+                )
+            self._learnt, self._splits = read_first(self.paths["train"], self._options, self._plan)
+        return self._learnt
+
+    def _plan(self, rows: int) -> Split:
+        val, test = (
+            0 if self.paths[split] or not share else max(1, int(share * rows + 1e-9))
+            for split, share in self._shares.items()
+        )
+        if val + test >= rows:
+            raise GAPAError(f"{self.paths['train']} has too few rows: {rows}. About 50 are needed. Add rows.")
+        return Split(rows, val, test, self._seed)
+
+    def _rows(self, split: str) -> TableRows:
+        learnt = self._known()
+        if split not in self._splits and split != "train" and self.paths[split]:
+            self._splits |= read_held_out(self.paths[split], split, self._options, learnt)
+        elif split not in self._splits and (split == "train" or getattr(learnt.split, split)):
+            found = read_again(self.paths["train"], self._options, learnt)
+            self._splits |= {
+                name: rows for name, rows in found.items() if name == "train" or not self.paths[name]
+            }
+        if split not in self._splits:
+            raise GAPAError(
+                f"The fit kept no rows of {self.paths['train']} for {SPLIT_NAMES[split]}. Name a file of "
+                f"other rows as `{split}_path`."
+            )
+        return self._splits[split]
+
+
+def _names(names: str | list[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else [str(name) for name in names or ()]

@@ -1,0 +1,127 @@
+"""Plots that show whether error bars hold.
+
+Each `plot_` function takes a prediction and its targets, and pools all outputs. The `draw_` functions take
+the table of `outcomes`, which a long test run can gather a batch at a time.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+from torch import Tensor
+
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.plots.outcomes import LEVEL, LEVELS, equal_bins, group_coverage, outcomes, share_bounds
+from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
+
+IDEAL: dict[str, Any] = {"color": "0.55", "linestyle": "--", "linewidth": 1}
+
+
+def plot_coverage(ax: Axes, prediction: Prediction, target: Tensor) -> None:
+    """The share of targets inside the intervals, or the prediction sets, against their level."""
+    if isinstance(prediction, ClassPrediction):
+        prediction._threshold(LEVELS[0])
+    draw_coverage(ax, outcomes(prediction, target))
+
+
+def plot_error_against_spread(ax: Axes, prediction: RegressionPrediction, target: Tensor) -> None:
+    """The root mean square error against the predicted standard deviation, in bins of the latter."""
+    if not isinstance(prediction, RegressionPrediction):
+        raise GAPAError("Errors and spreads need a regression model. Use plot_reliability for a classifier.")
+    draw_error_against_spread(ax, outcomes(prediction, target))
+
+
+def plot_reliability(ax: Axes, prediction: ClassPrediction, target: Tensor) -> None:
+    """Accuracy against the probability of the predicted class, in bins of the latter."""
+    if not isinstance(prediction, ClassPrediction) or prediction._temperature is None:
+        raise GAPAError("Reliability needs a classifier fitted with validation data. Try plot_coverage.")
+    draw_reliability(ax, outcomes(prediction, target))
+
+
+def plot_group_coverage(ax: Axes, prediction: Prediction, target: Tensor, groups: Sequence[object]) -> None:
+    """The coverage of the 90% intervals or sets in each group. `groups` has a label for each example."""
+    if len(groups) != len(target):
+        raise GAPAError(
+            f"There are {len(groups)} group labels for {len(target)} examples. Give one for each."
+        )
+    if isinstance(prediction, ClassPrediction):
+        prediction._threshold(LEVEL)
+    table = outcomes(prediction, target)
+    draw_group_coverage(ax, group_coverage(table, np.asarray(groups)[table["example"]]))
+
+
+def plot_novelty(ax: Axes, prediction: Prediction) -> None:
+    """The histogram of novelty, which is flat for inputs like the validation rows."""
+    draw_novelty(ax, pd.DataFrame({"novelty": prediction.novelty.double().cpu().numpy()}))
+
+
+def draw_coverage(ax: Axes, table: pd.DataFrame) -> None:
+    levels = [level for level in LEVELS if "reach" not in table or level <= table["reach"].min()]
+    ax.plot([0, 1], [0, 1], **IDEAL, label="ideal")
+    for column, label, colour in (("needed_constant", "constant", "C1"), ("needed", "model", "C0")):
+        if column in table:
+            shares = [(table[column] <= level).mean() for level in levels]
+            ax.plot(levels, shares, "o-", color=colour, markersize=4, label=label)
+    _in_percent(ax, "level", "share of targets covered")
+
+
+def draw_error_against_spread(ax: Axes, table: pd.DataFrame) -> None:
+    squares = pd.DataFrame({"spread": table["std"], "error": table["target"] - table["mean"]}) ** 2
+    bins = squares.groupby(equal_bins(table["std"])).mean() ** 0.5
+    top = 1.1 * float(bins.to_numpy().max())
+    ax.plot([0, top], [0, top], **IDEAL, label="ideal")
+    ax.plot(bins["spread"], bins["error"], "o-", color="C0", markersize=4, label="model")
+    ax.set(xlabel="predicted standard deviation", ylabel="root mean square error")
+    ax.legend(frameon=False)
+
+
+def draw_reliability(ax: Axes, table: pd.DataFrame) -> None:
+    right, lowest = table["chosen"] == table["target"], table["confidence"].min()
+    ax.plot([lowest, 1], [lowest, 1], **IDEAL, label="ideal")
+    for column, label, colour in (("confidence_constant", "constant", "C1"), ("confidence", "model", "C0")):
+        if column in table:
+            bins = (
+                pd.DataFrame({"said": table[column], "right": right})
+                .groupby(equal_bins(table[column]))
+                .mean()
+            )
+            ax.plot(bins["said"], bins["right"], "o-", color=colour, markersize=4, label=label)
+    _in_percent(ax, "probability of the predicted class", "share that is right")
+
+
+def draw_group_coverage(ax: Axes, groups: pd.DataFrame) -> None:
+    """`groups` has `count` and `hits` for each label. The bars are 95% confidence intervals."""
+    shares, places = (groups["hits"] / groups["count"]).to_numpy(), np.arange(len(groups))
+    bounds = np.array([share_bounds(*pair) for pair in zip(groups["hits"], groups["count"], strict=True)])
+    ax.axvline(LEVEL, **IDEAL)
+    ax.errorbar(shares, places, xerr=np.abs(bounds.T - shares), fmt="o", color="C0", markersize=4)
+    ax.set_yticks(places, [printable(label) for label in groups.index], parse_math=False)
+    ax.set(ylim=(len(groups) - 0.5, -0.5), xlim=(min(0.68, bounds.min() - 0.02), 1.01))
+    ax.set_xlabel(f"coverage at {LEVEL:.0%}")
+    ax.xaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5]))
+    ax.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
+def draw_novelty(ax: Axes, table: pd.DataFrame) -> None:
+    weights = np.full(len(table), 1 / len(table))
+    ax.hist(table["novelty"], np.linspace(0, 1, 11).tolist(), weights=weights, color="C0", rwidth=0.92)
+    ax.axhline(0.1, **IDEAL)
+    ax.set(xlabel="novelty", ylabel="share of rows")
+    ax.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5]))
+    ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+
+def printable(label: object, most: int = 32) -> str:
+    """Short, and without the control characters that would break an SVG file."""
+    text = "".join(character if character.isprintable() else " " for character in str(label))
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def _in_percent(ax: Axes, xlabel: str, ylabel: str) -> None:
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    ax.xaxis.set_major_formatter(PercentFormatter(1))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
+    ax.legend(frameon=False)

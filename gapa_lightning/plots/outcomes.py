@@ -1,0 +1,94 @@
+"""Predictions and their targets as one flat table, which is all that the checks of calibration need."""
+
+import math
+from contextlib import suppress
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.stats import beta
+from torch import Tensor
+
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
+from gapa_lightning.targets import IGNORED, aligned
+
+LEVEL = 0.9
+LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, LEVEL, 0.95, 0.99)
+
+
+def outcomes(prediction: Prediction, target: Tensor) -> pd.DataFrame:
+    """A row for each labelled output of each example. A column is absent if it was not fitted.
+
+    `example` and `place` say which output it is. `needed` is the lowest level whose interval or set holds
+    the target, and `covered` whether `LEVEL` is enough. `doubt` ranks the least certain first.
+    """
+    if isinstance(prediction, RegressionPrediction):
+        columns = _regression(prediction, target)
+    else:
+        assert isinstance(prediction, ClassPrediction)
+        columns = _classes(prediction, target)
+    examples = len(target)
+    places = columns["target"].numel() // examples
+    table = pd.DataFrame(
+        {name: part.detach().cpu().double().flatten().numpy() for name, part in columns.items()}
+    )
+    table["example"], table["place"] = np.divmod(np.arange(len(table)), places)
+    if prediction._novelty is not None:
+        table["novelty"] = prediction.novelty.double().cpu().numpy()[table["example"]]
+    if "needed" in table and ("reach" not in table or table["reach"].min() >= LEVEL):
+        table["covered"] = table["needed"] <= LEVEL
+    return table if "std" in table else table[table["target"] != IGNORED]
+
+
+def _regression(prediction: RegressionPrediction, target: Tensor) -> dict[str, Tensor]:
+    target = aligned(target, prediction.mean.shape)
+    lower, upper = prediction.interval(LEVEL)
+    columns = {"target": target, "mean": prediction.mean, "std": prediction.std, "doubt": prediction.std}
+    columns |= {"lower": lower, "upper": upper, "needed": (2 * prediction.cdf(target) - 1).abs()}
+    if prediction._constant is not None:
+        columns["needed_constant"] = (2 * prediction.baseline.cdf(target) - 1).abs()
+    return columns
+
+
+def _classes(prediction: ClassPrediction, target: Tensor) -> dict[str, Tensor]:
+    axis = prediction._class_axis or -1
+    logits = prediction.mean
+    chosen = logits > 0 if prediction._class_axis is None else logits.argmax(axis)
+    columns = {"target": prediction._labels(target).squeeze(axis), "chosen": chosen}
+    if prediction._temperature is None:
+        return columns
+    columns["confidence"] = prediction._log_probs.amax(axis).exp()
+    columns["doubt"] = 1 - columns["confidence"]
+    if prediction._constant is not None:
+        columns["confidence_constant"] = prediction.baseline._log_probs.amax(axis).exp()
+    scores = prediction._nonconformity(target)
+    # The first level that the reserved rows cannot support ends the loop.
+    with suppress(GAPAError):
+        for level in LEVELS:
+            inside = scores <= prediction._threshold(level)
+            needed = columns.get("needed", torch.full_like(scores, math.inf, dtype=torch.float64))
+            columns["needed"] = torch.where(inside, needed.clamp_max(level), needed)
+            columns["reach"] = torch.full_like(needed, level)
+            if level == LEVEL:
+                columns["set_size"] = prediction.prediction_set(level).sum(axis)
+    return columns
+
+
+def share_bounds(hits: float, count: float, confidence: float = 0.95) -> tuple[float, float]:
+    """Clopper and Pearson's interval for a share."""
+    tail = (1 - confidence) / 2
+    low = beta.ppf(tail, hits, count - hits + 1) if hits > 0 else 0
+    return float(low), float(beta.ppf(1 - tail, hits + 1, count - hits) if hits < count else 1)
+
+
+def equal_bins(values: pd.Series, most: int = 10, least_rows: int = 25) -> np.ndarray:
+    """Bin numbers that give each bin about as many rows, and keep equal values together."""
+    bins = max(1, min(most, len(values) // least_rows))
+    return np.searchsorted(np.quantile(values, np.arange(1, bins) / bins), values)
+
+
+def group_coverage(table: pd.DataFrame, groups: np.ndarray | pd.Categorical) -> pd.DataFrame:
+    """For each group, its `count` of outcomes and its `hits`."""
+    grouped = pd.DataFrame({"covered": table["covered"].to_numpy(), "group": groups}).groupby("group")
+    return grouped.agg(count=("covered", "size"), hits=("covered", "sum"))
