@@ -18,6 +18,7 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module="lightning")
 
 PAPER_RECIPE = {"learning_rate": 0.01, "weight_decay": 0.01, "schedule": "constant"}
+CLASSIFIER = {"depth": 2, "activation": "relu", "learning_rate": 1e-3, "steps": 3000}
 
 
 class Concrete(SplitDataModule):
@@ -40,6 +41,7 @@ SETS = {
     "taxi": lambda seed: (datamodules.TaxiDataModule(), {}),
     "year": lambda seed: (datamodules.YearDataModule(), {}),
     "concrete": lambda seed: (Concrete(seed), {}),
+    "mnist": lambda seed: (datamodules.MNISTDataModule(), CLASSIFIER),
     "toy": lambda seed: (datamodules.ToyDataModule(), {}),
 }
 

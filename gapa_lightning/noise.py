@@ -7,10 +7,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from gapa_lightning.minimise import minimise
 from gapa_lightning.records import Record
 
 MAX_COMPONENTS = 5
-EM_STEPS = 150
+VARIANCE_PENALTY = 0.1
 BINS = 256
 BISECTIONS = 60
 LOG_2PI = math.log(2 * math.pi)
@@ -84,18 +85,19 @@ class NoiseLaw(Record):
         return torch.where(reach.isinf(), side * reach, point)
 
 
+@torch.inference_mode(False)
 def fit_noise_law(z: Tensor) -> tuple[NoiseLaw, Tensor]:
     """Fit zero-mean mixtures to `z` of shape `(rows, *outputs)`, with as many components as BIC allows.
 
     Returns the law scaled to variance 1, and the variance `(*outputs)` that it had.
     """
     rows, outputs = len(z), z.shape[1:]
-    bins = _binned(z.double().reshape(rows, -1).T)
+    bins = _binned(z.detach().double().reshape(rows, -1).T.clone())
     best = z.new_zeros((3, len(bins[0]), MAX_COMPONENTS), dtype=torch.float64)
     best[2] = 1
     best_bic = best.new_full((len(bins[0]),), math.inf)
     for components in range(1, MAX_COMPONENTS + 1):
-        mixture, log_likelihood = _expectation_maximisation(*bins, components)
+        mixture, log_likelihood = _fit_mixture(*bins, components)
         bic = (3 * components - 2) * math.log(rows) - 2 * log_likelihood
         better = bic < best_bic
         if not better.any():
@@ -114,7 +116,7 @@ def _mean_absolute(mean: Tensor, scale: Tensor) -> Tensor:
 
 
 def _binned(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Means, variances and counts of runs of sorted values, so that EM's cost is independent of the rows.
+    """Means, variances and counts of runs of sorted values, so that the fit's cost ignores the rows.
 
     The runs shrink to single values in the tails.
     """
@@ -128,30 +130,37 @@ def _binned(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return means, variances, counts.to(z.dtype)
 
 
-def _expectation_maximisation(
-    z: Tensor, spread: Tensor, counts: Tensor, components: int
-) -> tuple[Tensor, Tensor]:
+def _fit_mixture(z: Tensor, spread: Tensor, counts: Tensor, components: int) -> tuple[Tensor, Tensor]:
     """Weights, means and variances `(3, outputs, components)` for binned values, and the log likelihood."""
     share = counts / counts.sum()
+    second_moment = ((z.square() + spread) @ share).clamp_min(1e-12)[:, None]
     quartiles = z[:, torch.searchsorted(share.cumsum(0), share.new_tensor([0.25, 0.75]))]
-    width = (quartiles[:, 1:] - quartiles[:, :1]).clamp_min(1e-2)
-    # The floor stops a component from collapsing onto repeated values.
-    floor = (0.1 * width).square()
-    weights = z.new_full((len(z), components), 1 / components)
-    means = torch.zeros_like(weights)
-    variances = (width * torch.logspace(-0.5, 0.5, components).to(z)).square()
-    z, spread = z[:, None], spread[:, None]
+    width = quartiles.diff().maximum(1e-2 * second_moment.sqrt())
 
-    def log_joint() -> Tensor:
-        squares = ((z - means[..., None]).square() + spread) / variances[..., None]
-        return (weights.log() - 0.5 * (variances.log() + LOG_2PI))[..., None] - 0.5 * squares
+    def mixture(free: Tensor) -> Tensor:
+        weights, scales = free[0].softmax(1), width * free[2].clamp(-20, 20).exp()
+        means = free[1] * scales
+        # The floor stops a component from collapsing onto repeated values.
+        variances = scales.square() + (0.1 * width).square()
+        return torch.stack([weights, means - (weights * means).sum(1, keepdim=True), variances])
 
-    for _ in range(EM_STEPS if components > 1 else 1):
-        mass = log_joint().softmax(1) * share + 1e-300
-        weights = mass.sum(-1)
-        free = (mass * z).sum(-1) / weights
-        # A Lagrange multiplier keeps the mixture's mean at zero; wide components give way most.
-        multiplier = (weights * free).sum(1, keepdim=True) / (weights * variances).sum(1, keepdim=True)
-        means = free - multiplier * variances
-        variances = ((mass * ((z - means[..., None]).square() + spread)).sum(-1) / weights).maximum(floor)
-    return torch.stack([weights, means, variances]), log_joint().logsumexp(1) @ counts
+    def log_likelihood(fitted: Tensor) -> Tensor:
+        weights, means, variances = fitted[..., None]
+        squares = ((z[:, None] - means).square() + spread[:, None]) / variances
+        return ((weights + 1e-300).log() - 0.5 * (variances.log() + LOG_2PI + squares)).logsumexp(1) @ counts
+
+    def loss(free: Tensor) -> Tensor:
+        weights, means, variances = fitted = mixture(free)
+        # Biased residuals would otherwise be fitted by a far, faint component that only cancels the bias,
+        # and `variance` would mean nothing.
+        variance = (weights * (variances + means.square())).sum(1, keepdim=True)
+        excess = (variance / second_moment).log().square().sum()
+        return VARIANCE_PENALTY * excess - log_likelihood(fitted).sum() / counts.sum()
+
+    if components == 1:
+        fitted = torch.stack([torch.ones_like(width), torch.zeros_like(width), second_moment])
+    else:
+        start = z.new_zeros(3, len(z), components)
+        start[2] = torch.linspace(-1, 1, components)
+        fitted = mixture(minimise(loss, start, steps=150))
+    return fitted, log_likelihood(fitted)

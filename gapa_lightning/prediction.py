@@ -51,6 +51,10 @@ class Prediction(Record):
         values: dict[str, Any] = {name: getattr(self, name) for name in self._per_example}
         return dataclasses.replace(self, **{name: v[rows] for name, v in values.items() if v is not None})
 
+    def _nonconformity(self, y: Tensor) -> Tensor:
+        """The conformal score: larger for a worse prediction."""
+        raise NotImplementedError
+
     def _threshold(self, level: float) -> Tensor:
         if self._conformal is None:
             raise GAPAError(f"Conformal prediction was not fitted. {_NEEDS_VALIDATION}")

@@ -106,7 +106,8 @@ def fit_posterior(model: nn.Module, plan: Plan, train: Reader, options: Options)
         gps.append(empirical_gps(pre, post, *extremes.aminmax(dim=0), options.inducing_points))
     stored = None
     if plan.joint_site is not None:
-        stored = store_vectors(Sample.merged([vectors for _, vectors in shares])[0], options.stored_vectors)
+        (sample,) = Sample.merged([vectors for _, vectors in shares])
+        stored = store_vectors(sample, options.stored_vectors, plan.layout.task != "regression")
     return Posterior(plan, gps, stored).to(device_of(model))
 
 

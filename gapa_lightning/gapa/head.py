@@ -10,7 +10,13 @@ from torch import Tensor
 from gapa_lightning.conformal import Conformal
 from gapa_lightning.gapa.joint import Familiarity
 from gapa_lightning.gapa.outputs import OutputLayout
-from gapa_lightning.gapa.scales import class_nll, fit_temperature_weights, fit_variance_weights, gaussian_nll
+from gapa_lightning.gapa.scales import (
+    class_nll,
+    fit_temperature_weights,
+    fit_variance_weights,
+    gaussian_nll,
+    refit_variance_weights,
+)
 from gapa_lightning.noise import NoiseLaw, fit_noise_law
 from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.records import Record
@@ -100,15 +106,39 @@ def row_nll(task: str, output: Tensor, target: Tensor, total: Tensor) -> Tensor:
     return class_nll(output / total.sqrt(), target, task == "binary")
 
 
-def fit_scales(task: str, rows: Rows, familiarity: Familiarity | None) -> Head:
-    """A head for `(rows, channels)` outputs, with Gaussian noise."""
-    output, propagated = rows.output.double(), rows.propagated.double()
-    propagated = shared_by_classes(propagated, -1 if task == "classification" else None)
+def _terms(task: str, rows: Rows, familiarity: Familiarity | None) -> tuple[Tensor, Tensor]:
+    """`1`, `V` and any `J`, stacked, and the floor as a multiple of the baseline."""
+    propagated = shared_by_classes(rows.propagated.double(), -1 if task == "classification" else None)
     terms, floor = [torch.ones_like(propagated), propagated], torch.zeros_like(propagated)
     if familiarity is not None:
         terms.append(familiarity.variance(rows.distance).double().expand_as(propagated))
         floor = floor + FLOOR * familiarity.floor(rows.distance)
-    stacked = torch.stack(terms)
+    return torch.stack(terms), floor
+
+
+def _with_learned_noise(head: Head, rows: Rows) -> Head:
+    """Fit the law, then θ under the law, then the law again.
+
+    The Gaussian NLL lets a few large residuals set θ, which leaves the narrowest intervals too narrow.
+    """
+    terms, floor = _terms("regression", rows, head.familiarity)
+    residuals, floor = rows.target - rows.output.double(), floor * head.baseline
+    weights = torch.stack([head.constant, head.propagated, head.joint])[: len(terms)]
+
+    def fit_law(weights: Tensor) -> tuple[NoiseLaw, Tensor]:
+        law, scale = fit_noise_law(residuals / ((weights[:, None] * terms).sum(0) + floor).sqrt())
+        return law, weights * scale
+
+    law, weights = fit_law(weights)
+    if law.weights.shape[-1] > 1:
+        law, weights = fit_law(refit_variance_weights(weights, terms, residuals, floor, law))
+    joint = weights[2] if head.familiarity is not None else head.joint
+    return dataclasses.replace(head, noise=law, constant=weights[0], propagated=weights[1], joint=joint)
+
+
+def fit_scales(task: str, rows: Rows, familiarity: Familiarity | None) -> Head:
+    """A head for `(rows, channels)` outputs, with Gaussian noise."""
+    output, (stacked, floor) = rows.output.double(), _terms(task, rows, familiarity)
     if task == "regression":
         # A perfect fit is still only as exact as the output's rounding.
         rounding = torch.finfo(torch.float64).eps ** 0.5 * output.abs().mean(0).clamp_min(1e-10)
@@ -123,30 +153,25 @@ def fit_scales(task: str, rows: Rows, familiarity: Familiarity | None) -> Head:
     return Head(weights[0], weights[1], joint, baseline, familiarity)
 
 
-def validation_nll(task: str, rows: Rows) -> float:
-    """The mean loss on the rows once θ is fitted to them."""
+def validation_nll(task: str, rows: Rows) -> Tensor:
+    """The loss of each row once θ is fitted to them all."""
     head = fit_scales(task, rows, None)
     total = head.constant + head.propagated * rows.propagated
-    return float(row_nll(task, rows.output.double(), rows.target, total).mean())
+    return row_nll(task, rows.output.double(), rows.target, total).mean(1).float()
 
 
 def fit_head(
     layout: OutputLayout, fitting: Rows, reserved: Rows, familiarity: Familiarity | None, noise: str
 ) -> Head:
     """Fit θ and the noise law on `fitting`, then score `reserved` for conformal prediction."""
-    flat = OutputLayout(layout.task, 2, [layout.channels], False)
-
-    def predicted(head: Head, rows: Rows) -> Prediction:
-        return head.predict(flat, rows.output.double(), rows.propagated.double(), rows.distance[:, 0])
-
     head = fit_scales(layout.task, fitting, familiarity)
     if layout.task == "regression" and noise == "learned":
-        law, scale = fit_noise_law(
-            (fitting.target - fitting.output) / predicted(head, fitting).variance.sqrt()
-        )
-        scaled = {name: getattr(head, name) * scale for name in ("constant", "propagated", "joint")}
-        head = dataclasses.replace(head, noise=law, **scaled)
-    scores = predicted(head, reserved)._nonconformity(reserved.target)  # type: ignore[attr-defined]
+        head = _with_learned_noise(head, fitting)
+    flat = OutputLayout(layout.task, 2, [layout.channels], False)
+    prediction = head.predict(
+        flat, reserved.output.double(), reserved.propagated.double(), reserved.distance[:, 0]
+    )
+    scores = prediction._nonconformity(reserved.target)
     return _in_layout(dataclasses.replace(head, conformal=Conformal.from_scores(scores)), layout)
 
 

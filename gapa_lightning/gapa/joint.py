@@ -6,15 +6,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from gapa_lightning.gapa.embedding import Embedding, fit_embedding
 from gapa_lightning.gapa.hashing import scramble
 from gapa_lightning.gapa.plan import Plan, Trace
 from gapa_lightning.records import Record
 
 KMEANS_STEPS = 6
 # In so few dimensions stored vectors lie too close together for a float32 search, and float64 is cheap.
-FEW_DIMENSIONS = 4
-# Directions weaker than this share of the strongest are rounding.
-RANK_TOLERANCE = 1e-5
+FEW_DIMENSIONS = 5
 # Distances above this share of the validation rows count as unfamiliar.
 FAMILIAR = 0.99
 RANKED_DISTANCES = 4096
@@ -37,53 +36,36 @@ def joint_vectors(trace: Trace, plan: Plan) -> Tensor:
 
 @dataclass(frozen=True, eq=False)
 class StoredVectors(Record):
-    """Vectors that cover the training data, relative to its centre.
+    """Vectors that cover the training data, in the embedding's coordinates and relative to their centre."""
 
-    A first layer's vectors span no more dimensions than the input has. They are then kept as coordinates in
-    an orthonormal `basis` `(neurons, dimensions)`, which gives the same distances for much less work.
-    """
-
+    embedding: Embedding
     centre: Tensor
-    basis: Tensor | None
     vectors: Tensor
-    # The root mean square distance of the training data from its centre.
+    # The root mean square distance of the training data from the centre.
     spread: float
 
     def distance(self, h: Tensor) -> Tensor:
         """`r`, `(batch,)`: the distance to the nearest stored vector."""
-        h = h.to(self.centre.dtype) - self.centre
-        outside = 0.0
-        if self.basis is not None:
-            coordinates = h @ self.basis
-            outside = torch.addmm(h, coordinates, self.basis.T, alpha=-1).square_().sum(1)  # type: ignore[assignment]
-            h = coordinates
-        h = h.to(self.vectors.dtype)
-        nearest = torch.addmm(self._norms, h, self.vectors.T, alpha=-2).amin(1)
+        points = (self.embedding(h) - self.centre).to(self.vectors.dtype)
+        nearest = torch.addmm(self._norms, points, self.vectors.T, alpha=-2).amin(1)
         # Distances below the search's rounding error count as equal, or ties would be ranked by chance.
-        resolution = 1e-5 if h.dtype is torch.float64 else 3e-3
-        squared = (nearest + h.square().sum(1) + outside).clamp_min((resolution * self.spread) ** 2)
-        return squared.sqrt().float()
+        resolution = 1e-5 if points.dtype is torch.float64 else 3e-3
+        return (nearest + points.square().sum(1)).clamp_min((resolution * self.spread) ** 2).sqrt().float()
 
     @cached_property
     def _norms(self) -> Tensor:
         return self.vectors.square().sum(1)
 
 
-def store_vectors(sample: Tensor, count: int) -> StoredVectors:
+def store_vectors(sample: Tensor, count: int, classifier: bool) -> StoredVectors:
     """At most `count` k-means centres of a sample `(rows, neurons)` that is in random order."""
-    centre = sample.mean(0)
-    sample = sample - centre
-    spread = float(sample.square().sum(1).mean().sqrt()) or 1.0
-    _, strengths, directions = torch.linalg.svd(sample[: 2 * sample.shape[1]].double(), full_matrices=False)
-    basis: Tensor | None = directions[: max(1, int((strengths > RANK_TOLERANCE * strengths[0]).sum()))].T
-    assert basis is not None
-    basis = basis.to(sample.dtype).contiguous()
-    coordinates = sample @ basis
-    lost = (sample - coordinates @ basis.T).norm(dim=1).max()
-    if basis.shape[1] > sample.shape[1] // 4 or lost > 1e-3 * spread:
-        basis, coordinates = None, sample
-    coordinates = coordinates.double() if coordinates.shape[1] <= FEW_DIMENSIONS else coordinates
-    return StoredVectors(centre, basis, k_means(coordinates, count), spread)
+    embedding = fit_embedding(sample, classifier)
+    points = embedding(sample)
+    centre = points.mean(0)
+    points = points - centre
+    spread = float(points.square().sum(1).mean().sqrt()) or 1.0
+    points = points.double() if points.shape[1] <= FEW_DIMENSIONS else points
+    return StoredVectors(embedding, centre, k_means(points, count), spread)
 
 
 def k_means(points: Tensor, count: int) -> Tensor:

@@ -6,9 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gapa_lightning.minimise import minimise
+from gapa_lightning.noise import NoiseLaw
 from gapa_lightning.targets import IGNORED
 
 VARIANCE_STEPS = 60
+REFITTED_VALUES = 2**14
 
 
 def gaussian_nll(squared_residuals: Tensor, variance: Tensor) -> Tensor:
@@ -33,6 +36,25 @@ def fit_variance_weights(terms: Tensor, squared_residuals: Tensor, offset: Tenso
     return weights[:, 0].T * unit / sizes[:, 0]
 
 
+def refit_variance_weights(
+    weights: Tensor, terms: Tensor, residuals: Tensor, offset: Tensor, law: NoiseLaw
+) -> Tensor:
+    """`θ` again, by the NLL under `law`, starting from `weights`. The rows are in random order."""
+    rows = max(256, REFITTED_VALUES // residuals.shape[1])
+    sizes = terms.mean(1).clamp_min(1e-300)
+    unit = (weights * sizes).sum(0)
+    basis = terms[:, :rows] / sizes[:, None]
+    residuals, offset = residuals[:rows] / unit.sqrt(), offset[:rows] / unit
+
+    def loss(log_shares: Tensor) -> Tensor:
+        variance = (log_shares.clamp(-14, 14).exp()[:, None] * basis).sum(0) + offset
+        return (variance.log() / 2 - law.log_prob(residuals * variance.rsqrt())).mean(0).sum()
+
+    # A share that starts at zero would get no gradient.
+    start = (weights * sizes / unit + 0.02).log()
+    return minimise(loss, start, steps=25).clamp(-14, 14).exp() * unit / sizes
+
+
 def class_nll(logits: Tensor, labels: Tensor, binary: bool, smoothing: float = 0.0) -> Tensor:
     """For `(rows, channels)` logits: `(rows, 1)`, or `(rows, channels)` if binary. Ignored labels give 0."""
     if not binary:
@@ -48,19 +70,11 @@ def fit_temperature_weights(
     count = int((labels != IGNORED).sum())
     sizes = terms.flatten(1).mean(1).clamp_min(1e-300)
     basis = (terms / sizes[:, None, None]).movedim(0, -1)
-    log_weights = basis.new_full((len(terms),), -math.log(len(terms)), requires_grad=True)
-    optimiser = torch.optim.LBFGS(
-        [log_weights], max_iter=50, tolerance_change=1e-10, line_search_fn="strong_wolfe"
-    )
 
-    def loss() -> Tensor:
-        optimiser.zero_grad()
+    def loss(log_weights: Tensor) -> Tensor:
         temperature = (basis @ log_weights.clamp(-20, 20).exp() + offset).sqrt()
         # One row's worth of smoothing keeps the temperature above zero when every row is right.
-        value = class_nll(logits / temperature, labels, binary, smoothing=1 / (count + 2)).sum() / count
-        value.backward()
-        return value
+        return class_nll(logits / temperature, labels, binary, smoothing=1 / (count + 2)).sum() / count
 
-    with torch.enable_grad():
-        optimiser.step(loss)
-    return log_weights.detach().clamp(-20, 20).exp() / sizes
+    start = basis.new_full((len(terms),), -math.log(len(terms)))
+    return minimise(loss, start, steps=50).clamp(-20, 20).exp() / sizes

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gapa_lightning.batches import Reader
 from gapa_lightning.gapa.backbone import device_of
@@ -31,7 +31,8 @@ CHECKED_ROWS = 2**15
 class Search:
     current: VariationalPosterior
     best: Posterior
-    score: float
+    # The NLL of each checked validation row under `best`.
+    losses: Tensor
     # Checks since the best one.
     misses: int = 0
     # The calibration of `best`, once something has needed it.
@@ -73,9 +74,16 @@ class Search:
         if not all(parameter.isfinite().all() for parameter in self.parameters()):
             return
         posterior = self.current.posterior()
-        score = validation_nll(self.plan.layout.task, _checked_rows(model, posterior, val))
-        if val.ranks.from_first(lambda: score < self.score):
-            self.best, self.score, self.misses, self.calibration = posterior, score, 0, None
+        task = self.plan.layout.task
+        losses = validation_nll(task, _checked_rows(model, posterior, val))
+        if val.ranks.from_first(lambda: _is_better(losses, self.losses)):
+            self.best, self.losses, self.misses, self.calibration = posterior, losses, 0, None
+
+    def resumed(self, model: nn.Module, val: Reader) -> "Search":
+        """A copy on the model's device, scored anew, since the validation data may have changed."""
+        search = Search.from_state(self.state(), device_of(model))
+        search.losses = validation_nll(self.plan.layout.task, _checked_rows(model, search.best, val))
+        return search
 
     def calibrate(self, model: nn.Module, val: Reader, options: Options) -> None:
         self.calibration = calibrate(model, self.best, val, options)
@@ -87,7 +95,6 @@ class Search:
                 name: value.to("cpu", copy=True) for name, value in self.current.state_dict().items()
             },
             "best": self.best.state(),
-            "score": self.score,
             "misses": self.misses,
             "head": None if self.calibration is None else self.calibration.head.state(),
         }
@@ -100,7 +107,13 @@ class Search:
         calibration = (
             None if state["head"] is None else Calibration(best, Head.from_state(state["head"]).to(device))
         )
-        return cls(current, best, state["score"], state["misses"], calibration)
+        return cls(current, best, torch.empty(0), state["misses"], calibration)
+
+
+def _is_better(losses: Tensor, best: Tensor) -> bool:
+    """Whether the gain exceeds its standard error. Chasing smaller ones overfits a small validation set."""
+    gains = best - losses if len(best) == len(losses) else best.mean() - losses
+    return bool(gains.mean() > gains.std() / len(gains) ** 0.5)
 
 
 def _checked_rows(model: nn.Module, posterior: Posterior, val: Reader) -> Rows:

@@ -1,6 +1,7 @@
 """A module around a frozen copy of a trained network, whose checkpoints stand without the network's own."""
 
 import inspect
+import warnings
 from typing import Any, Self
 
 from lightning.pytorch import LightningModule
@@ -51,6 +52,10 @@ class FrozenBackboneModule(PredictorModule):
         """Lightning calls this on the whole module, which would wake the backbone's dropout and BatchNorm."""
         self.training = mode
         return self
+
+    def on_fit_start(self) -> None:
+        # Lightning warns of modules in eval mode, but here that is the point.
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
 
     def setup(self, stage: str) -> None:
         if stage == "fit":

@@ -125,7 +125,7 @@ class GAPAModule(FrozenBackboneModule):
             train = training_reader(trainer, self.unpacker, self._total_steps)
             self._search = Search.start(backbone, train, self._val, self.options)
         else:
-            self._search = Search.from_state(self._search.state(), self.device)
+            self._search = self._search.resumed(backbone, self._val)
         return torch.optim.Adam(self._search.parameter_groups(), lr=self.learning_rate)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:

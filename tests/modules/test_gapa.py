@@ -88,7 +88,7 @@ def test_it_stops_after_its_patience_and_keeps_the_best_gps(monkeypatch):
 
     def scripted(task, rows):
         seen.append(rows.propagated)
-        return next(scores)
+        return torch.full((9,), float(next(scores)))
 
     monkeypatch.setattr("gapa_lightning.gapa.search.validation_nll", scripted)
     net = mlp()

@@ -1,0 +1,63 @@
+"""The coordinates in which a layer's vectors are compared with the training data."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.records import Record
+
+MAX_DIRECTIONS = 256
+# A direction with less than this share of the largest variance holds only rounding.
+RANK_TOLERANCE = 1e-10
+# Whitening adds this share of the mean variance to each, so that no direction is stretched without bound.
+RIDGE = 0.1
+# A direction is divided by its variance to this power: 1/2 whitens fully. These and the weight of a
+# classifier's log length were chosen on validation data.
+REGRESSION_POWER, CLASSIFIER_POWER = 0.5, 0.125
+LENGTH_WEIGHT = 0.3
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding(Record):
+    """Principal directions, with the weak ones stretched: that is where a broken correlation shows.
+
+    A first layer spans no more directions than the input has, which makes the search cheap. Whatever lies
+    outside the kept directions becomes one more coordinate, its length.
+
+    A classifier's vectors grow with its confidence, so that in plain distance unfamiliar inputs huddle near
+    the origin. They are compared by direction, and by the logarithm of their length.
+    """
+
+    origin: Tensor
+    # Orthonormal, `(neurons, directions)`.
+    basis: Tensor
+    # One for each direction, and a last one for what lies outside.
+    gains: Tensor
+    angular: bool
+
+    def __call__(self, h: Tensor) -> Tensor:
+        h = h.to(self.origin.dtype) - self.origin
+        points = h @ self.basis
+        if self.basis.shape[1] < self.basis.shape[0]:
+            outside = torch.addmm(h, points, self.basis.T, alpha=-1).norm(dim=1, keepdim=True)
+            points = torch.cat([points, outside], 1)
+        points = points * self.gains[: points.shape[1]]
+        if not self.angular:
+            return points
+        length = points.norm(dim=1, keepdim=True).clamp_min(1e-12)
+        return torch.cat([points / length, LENGTH_WEIGHT * length.log()], 1)
+
+
+def fit_embedding(sample: Tensor, classifier: bool) -> Embedding:
+    mean = sample.mean(0)
+    centred = sample.double() - mean
+    variances, directions = torch.linalg.eigh(centred.T @ centred / len(sample))
+    kept = int((variances > RANK_TOLERANCE * variances[-1]).sum().clamp(1, MAX_DIRECTIONS))
+    variances = torch.cat([variances[-kept:], variances.new_zeros(1)])
+    ridge = RIDGE * float(variances[:-1].mean()) or 1.0
+    gains = (variances + ridge) ** -(CLASSIFIER_POWER if classifier else REGRESSION_POWER)
+    origin = torch.zeros_like(mean) if classifier else mean
+    return Embedding(
+        origin, directions[:, -kept:].to(mean.dtype).contiguous(), gains.to(mean.dtype), classifier
+    )
