@@ -6,15 +6,21 @@ from gapa_lightning.fit import fit
 from gapa_lightning.gapa.model import GAPA, load
 from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.gapa import GAPAModule
+from gapa_lightning.modules.nngp import NNGPModule
+from gapa_lightning.nngp.kernel import NNGPKernel
+from gapa_lightning.nngp.model import NNGP
 from gapa_lightning.prediction import ClassPrediction, RegressionPrediction
 
 __all__ = [
     "GAPA",
+    "NNGP",
     "BackboneModule",
     "ClassPrediction",
     "GAPACallback",
     "GAPAError",
     "GAPAModule",
+    "NNGPKernel",
+    "NNGPModule",
     "RegressionPrediction",
     "fit",
     "load",

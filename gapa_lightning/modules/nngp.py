@@ -1,0 +1,188 @@
+"""The NNGP as a LightningModule."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
+
+from gapa_lightning.batches import Reader
+from gapa_lightning.callbacks.writer import PredictionWriter
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.modules.predictor import PredictorModule
+from gapa_lightning.nngp.fitted import restored
+from gapa_lightning.nngp.kernel import NNGPKernel
+from gapa_lightning.nngp.memory import budget, check_memory
+from gapa_lightning.nngp.model import NNGP
+from gapa_lightning.prediction import Prediction
+from gapa_lightning.trainer.data import (
+    check_strategy,
+    has_validation,
+    ranks_of,
+    training_reader,
+    validation_reader,
+)
+
+# No machine factorises this many rows, so the check of memory ends an endless stream before this does.
+STREAM_BATCHES = 10**9
+
+
+class NNGPModule(PredictorModule):
+    """The exact GP of an infinitely wide network. `fit` takes one step, and `nngp` holds the result.
+
+    Inside the Trainer's loops the matrix is shared between the ranks. Outside them a process works alone.
+
+    Args:
+        depth: Hidden layers. Like each of the three variances, it is chosen from the data if left out.
+        activation: "relu", "erf", "tanh", "gelu", or in Python any function of each value of a tensor.
+        weight_variance: σ_w².
+        bias_variance: σ_b².
+        noise_variance: Of the standardised targets, or of `one_hot - 1 / classes`.
+        ntk: Use the neural tangent kernel.
+        table: Use the table also for ReLU and erf, which have closed forms.
+        criterion: Choose by marginal "likelihood", or on "validation" rows.
+        noise: With validation data, "learned" fits the size and shape of a regression's residuals.
+            "gaussian" keeps the GP's own distribution.
+        scaling: Standardise the "columns" of the inputs or each of their "rows", and regression targets with
+            either. "auto" takes rows for images and columns for tables.
+    """
+
+    def __init__(
+        self,
+        *,
+        depth: int | None = None,
+        activation: str | Callable[[Tensor], Tensor] = "relu",
+        weight_variance: float | None = None,
+        bias_variance: float | None = None,
+        noise_variance: float | None = None,
+        ntk: bool = False,
+        table: bool = False,
+        criterion: Literal["likelihood", "validation"] = "likelihood",
+        noise: Literal["learned", "gaussian"] = "learned",
+        scaling: Literal["auto", "columns", "rows", "none"] = "auto",
+    ) -> None:
+        super().__init__()
+        values = {"depth": depth, "weight_variance": weight_variance, "bias_variance": bias_variance}
+        given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
+        # It is not a module, so `.half()` and DDP's broadcast of buffers never reach its tensors.
+        self.nngp = NNGP(
+            NNGPKernel(activation=activation, ntk=ntk, table=table, **given),
+            noise_variance=noise_variance,
+            choose=[name for name in values if name not in given],
+            criterion=criterion,
+            noise=noise,
+            scaling=scaling,
+        )
+        # Code is never stored.
+        self.save_hyperparameters(ignore=["activation"] if callable(activation) else None)
+        # DDP needs a parameter, and Lightning writes no checkpoint until an optimiser has stepped.
+        self.anchor = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x: Tensor) -> Prediction:
+        return self.nngp.to(self.device)(x)
+
+    def setup(self, stage: str) -> None:
+        check_strategy(self.trainer)
+        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        if not any(isinstance(callback, _Lockstep) for callback in callbacks):
+            # It must come first, since another callback may wait for all ranks when a loop ends.
+            callbacks.insert(0, _Lockstep())
+        self.nngp.progress = self.trainer.progress_bar_callback is not None
+
+    def on_train_start(self) -> None:
+        trainer = self.trainer
+        x, y = self._read(training_reader(trainer, self.unpacker, STREAM_BATCHES), bounded=True)
+        validation = None
+        if has_validation(trainer):
+            validation = self._read(validation_reader(trainer, self.unpacker), bounded=False)
+        self.nngp.sharded = trainer.world_size > 1
+        try:
+            self.nngp.fit(x, y, validation)
+        finally:
+            self.nngp.sharded = False
+        kernel = self.nngp.kernel
+        figures = {
+            "depth": kernel.depth,
+            "weight_variance": kernel.weight_variance.item(),
+            "bias_variance": kernel.bias_variance.item(),
+            "noise_variance": self.nngp.noise_variance,
+            "added_noise": self.nngp.added_noise,
+            "log_marginal_likelihood": self.nngp.log_marginal_likelihood,
+        }
+        for logger in trainer.loggers:
+            logger.log_metrics(figures, step=trainer.global_step)
+        if self.nngp.progress:
+            self.print(f"NNGP on {len(x):,} rows:", ", ".join(f"{k}={v:.6g}" for k, v in figures.items()))
+
+    def _read(self, reader: Reader, bounded: bool) -> tuple[Tensor, Tensor]:
+        """All rows of all ranks, in the data's own order. `bounded` rows must fit in memory as a matrix."""
+        ranks = ranks_of(self.trainer)
+        free = budget(ranks, self.device)
+
+        def own() -> list[tuple[Tensor, Tensor, Tensor]]:
+            batches, rows = [], 0
+            planned = sum(source.size or 0 for source in reader.sources)
+            for batch in reader:
+                (x,) = batch.inputs.tensors()
+                batches.append((batch.rows, x.cpu(), batch.target.cpu()))
+                rows += len(x)
+                if bounded:
+                    # Only the last batch of a loader may be short.
+                    least = max(rows, (planned - len(reader.sources)) * rows // len(batches)) * ranks.size
+                    check_memory(least, x.shape[1:].numel(), ranks.size, free, about="at least ")
+            return batches
+
+        batches = [batch for share in ranks.gather(own) for batch in share]
+        if not batches:
+            raise GAPAError(f"The {reader.name} loader yields no batches. Give it data.")
+        places, x, y = (torch.cat(parts) for parts in zip(*batches, strict=True))
+        order = places.argsort()
+        return x[order].to(self.device), y[order].to(self.device)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD([self.anchor], lr=0)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return 0 * self.anchor
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self.trainer.should_stop = True
+
+    # The fitted GP travels in the state dict: to checkpoints, and to the parent process after ddp_spawn.
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return self.nngp._state()
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.nngp._restore(state, "This checkpoint")
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        # Another module's checkpoint gets our message rather than torch's list of keys.
+        restored(state_dict.get("_extra_state"), "This checkpoint")
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+
+class _Lockstep(Callback):
+    """Shards the GP during each evaluation loop, and keeps a rank that runs out of batches helping."""
+
+    def _start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, NNGPModule) and not trainer.sanity_checking:
+            pl_module.nngp.to(pl_module.device).sharded = trainer.world_size > 1
+
+    def _finish(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not isinstance(pl_module, NNGPModule):
+            return
+        while pl_module.nngp.sharded and pl_module.nngp.serve():
+            # After each batch the busy ranks hand their rows to the writers, which wait for all ranks too.
+            for callback in trainer.callbacks:  # type: ignore[attr-defined]
+                if trainer.predicting and isinstance(callback, PredictionWriter):
+                    callback._exchange(trainer, None)
+        pl_module.nngp.sharded = False
+
+    on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _start
+    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _finish
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if isinstance(pl_module, NNGPModule):
+            pl_module.nngp.sharded = False

@@ -1,0 +1,79 @@
+"""The stored form of a fitted NNGP. It grows with the rows, not with their square: the factor is left out."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.nngp.activations import find_activation
+from gapa_lightning.nngp.calibration import Calibration
+from gapa_lightning.nngp.network import Network
+from gapa_lightning.nngp.posterior import Solution
+from gapa_lightning.nngp.scaling import Scalers
+from gapa_lightning.nngp.table import Function
+from gapa_lightning.records import Record
+from gapa_lightning.storage import check_version
+
+FORMAT_VERSION = 1
+STAMP = {"kind": "nngp", "version": FORMAT_VERSION}
+
+
+@dataclass(frozen=True, eq=False)
+class Settings(Record):
+    """A kernel as plain values. Code is never stored, so the user's own activation leaves a fingerprint."""
+
+    depth: int
+    activation: str | None
+    weight_variance: float
+    bias_variance: float
+    ntk: bool
+    table: bool
+    fingerprint: list[float]
+
+    @classmethod
+    def of(cls, network: Network, table: bool) -> "Settings":
+        variances = float(network.weight_variance), float(network.bias_variance)
+        activation = network.activation
+        return cls(
+            network.depth, activation.name, *variances, network.ntk, table, _fingerprint(activation.function)
+        )
+
+    def network(self, function: Function) -> Network:
+        """`function` is used only where the activation has no name."""
+        found = find_activation(self.activation or function, self.table)
+        if not np.allclose(_fingerprint(found.function), self.fingerprint):
+            raise GAPAError(
+                "This GP was fitted with an activation of your own, and code is never stored. Pass the same "
+                "function again as activation= when you load it."
+            )
+        return Network(self.depth, found, self.weight_variance, self.bias_variance, self.ntk)
+
+
+def _fingerprint(function: Function) -> list[float]:
+    return function(torch.linspace(-2, 2, 12, dtype=torch.float64).sinh() * 2).tolist()
+
+
+@dataclass(frozen=True, eq=False)
+class Fitted(Record):
+    """`inputs` are the training rows as they were given."""
+
+    settings: Settings
+    scalers: Scalers
+    inputs: Tensor
+    solution: Solution
+    calibration: Calibration | None = None
+
+
+def stored(fitted: Fitted | None) -> dict[str, Any]:
+    return {"gapa_lightning": dict(STAMP), "fitted": None if fitted is None else fitted.state()}
+
+
+def restored(content: Any, source: str) -> Fitted | None:
+    stamp = content.get("gapa_lightning", {}) if isinstance(content, dict) else {}
+    if stamp.get("kind") != STAMP["kind"]:
+        raise GAPAError(f"{source} does not hold an NNGP. Load it with the class that wrote it.")
+    check_version(stamp["version"], FORMAT_VERSION, source)
+    return None if content["fitted"] is None else Fitted.from_state(content["fitted"])

@@ -1,0 +1,246 @@
+"""The exact GP of an infinitely wide network."""
+
+import dataclasses
+import hashlib
+import math
+import warnings
+from collections.abc import Collection
+from typing import Any, Literal, Self, get_args
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gapa_lightning.conformal import is_reserved
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.nngp.calibration import calibrate
+from gapa_lightning.nngp.fitted import Fitted, Settings, restored, stored
+from gapa_lightning.nngp.gram import Gram
+from gapa_lightning.nngp.kernel import NNGPKernel
+from gapa_lightning.nngp.memory import budget, check_memory
+from gapa_lightning.nngp.posterior import solve
+from gapa_lightning.nngp.predictor import Predictor
+from gapa_lightning.nngp.scaling import Mode, Scalers, finite_pair
+from gapa_lightning.nngp.selection import LADDERS, Pair, Problem, select, with_values
+from gapa_lightning.nngp.table import Function
+from gapa_lightning.prediction import Prediction
+from gapa_lightning.ranks import Ranks
+from gapa_lightning.storage import StrPath, atomic_write, read_torch_file
+
+FEWEST_VALIDATION_ROWS = 10
+
+
+class NNGP:
+    """Exact regression and classification in float64, on the device of the training inputs.
+
+    Args:
+        kernel: It is never changed. Left out, it is a ReLU kernel whose depth and variances are chosen.
+        noise_variance: Of the targets as the GP sees them, after any scaling. Left out, it is chosen.
+        choose: Which of "depth", "weight_variance" and "bias_variance" to choose, starting from the kernel's.
+        criterion: Choose by marginal "likelihood", or on "validation" rows.
+        noise: With validation data, "learned" fits the size and shape of a regression's residuals.
+            "gaussian" keeps the GP's own distribution.
+        scaling: Standardise the "columns" of the inputs or each of their "rows", and regression targets with
+            either. "auto" takes rows for images and columns for tables.
+        sharded: Share the matrix between the ranks of `torch.distributed`. They must then all call `fit`
+            with the same data, and all call the GP, each with rows of its own.
+        progress: Show a bar during a long factorisation.
+    """
+
+    def __init__(
+        self,
+        kernel: NNGPKernel | None = None,
+        *,
+        noise_variance: float | None = None,
+        choose: Collection[str] | None = None,
+        criterion: Literal["likelihood", "validation"] = "likelihood",
+        noise: Literal["learned", "gaussian"] = "learned",
+        scaling: Mode = "none",
+        sharded: bool = False,
+        progress: bool = True,
+    ) -> None:
+        if kernel is not None and (not isinstance(kernel, NNGPKernel) or kernel.batch_shape):
+            raise GAPAError(
+                "NNGP takes one NNGPKernel with no batch shape. Use gpytorch's ExactGP for others."
+            )
+        if kernel is not None and kernel.active_dims is not None:
+            raise GAPAError(
+                "NNGP uses every column. Select them before fitting, instead of with active_dims."
+            )
+        if noise_variance is not None and not 0 <= noise_variance < math.inf:
+            raise GAPAError(f"noise_variance is {noise_variance}. Pass zero or a positive number.")
+        if choose is None:
+            choose = LADDERS if kernel is None else ()
+        self.choose = [choose] if isinstance(choose, str) else list(choose)
+        for name in self.choose:
+            _check_choice("name to choose", name, LADDERS)
+        _check_choice("criterion", criterion, ("likelihood", "validation"))
+        _check_choice("noise", noise, ("learned", "gaussian"))
+        _check_choice("scaling", scaling, get_args(Mode))
+        self._kernel, self._noise_variance = NNGPKernel() if kernel is None else kernel, noise_variance
+        self.criterion, self.noise, self.scaling = criterion, noise, scaling
+        self.sharded, self.progress = sharded, progress
+        self._predictor: Predictor | None = None
+
+    @torch.no_grad()
+    def fit(self, x: Any, y: Any, validation: tuple[Any, Any] | None = None) -> Self:
+        """Condition on inputs `(rows, ...)` and float targets `(rows, ...)` or integer classes `(rows,)`.
+
+        `validation=(x, y)` adds class probabilities, learned noise, conformal prediction and `novelty`.
+        """
+        ranks, self._predictor = self._ranks(), None
+        x, y, validation = self._agreed(ranks, x, y, validation)
+        check_memory(len(x), x.shape[1:].numel(), ranks.size, budget(ranks, x.device))
+        scalers = Scalers.measure(x, y, self.scaling)
+        inputs, targets = scalers.inputs(x), scalers.targets(y)
+        judge = None
+        if validation is not None:
+            open_rows = ~is_reserved(torch.arange(len(validation[0]), device=x.device))
+            judge = scalers.inputs(validation[0])[open_rows], scalers.targets(validation[1])[open_rows]
+        judge = judge if self.criterion == "validation" else None
+        problem = Problem((inputs, targets), judge, scalers.classes is not None, self._noise_variance)
+        values, noise = ranks.from_first(lambda: select(self._kernel.network(), self.choose, problem))
+        gram = Gram(with_values(self._kernel.network(), values), inputs)
+        solution, factor = solve(gram, targets, noise, ranks, self.progress)
+        fitted = Fitted(Settings.of(gram.network, self._kernel.table), scalers, x.clone(), solution)
+        predictor = Predictor(fitted, gram.network, gram, factor)
+        if validation is not None:
+            plain = predictor.plain(scalers.inputs(validation[0]), ranks, self.progress)
+            calibration = calibrate(plain, validation[1], self.noise == "learned")
+            predictor.fitted = dataclasses.replace(fitted, calibration=calibration)
+        if ranks.rank == 0:
+            _report_doubts(predictor.fitted, targets)
+        self._predictor = predictor
+        return self
+
+    def _agreed(self, ranks: Ranks, *data: Any) -> tuple[Tensor, Tensor, Pair | None]:
+        checked = []
+
+        def digest() -> str:
+            checked.append(self._checked(*data))
+            x, y, validation = checked[0]
+            return _digest(x, y, *(validation or ())) if ranks.size > 1 else ""
+
+        if len(set(ranks.gather(digest))) > 1:
+            raise GAPAError("The ranks were given different data. Pass all of the rows to every rank.")
+        return checked[0]
+
+    def _checked(self, x: Any, y: Any, validation: Any) -> tuple[Tensor, Tensor, Pair | None]:
+        x, y = finite_pair(x, y, "training", 2)
+        if x.device.type == "mps":
+            raise GAPAError("The NNGP needs float64, which Apple's GPUs lack. Use the CPU.")
+        if validation is None:
+            if self.criterion == "validation":
+                raise GAPAError('There is no validation data to choose on. Add some, or use "likelihood".')
+            return x, y, None
+        if not isinstance(validation, tuple | list) or len(validation) != 2:
+            raise GAPAError("validation is not a pair. Pass validation=(inputs, targets).")
+        x_val, y_val = finite_pair(validation[0], validation[1], "validation", FEWEST_VALIDATION_ROWS)
+        return x, y, (x_val.to(x.device), y_val.to(x.device))
+
+    def __call__(self, x: Any) -> Prediction:
+        """A `RegressionPrediction`, or a `ClassPrediction` whose mean holds the classes' scores."""
+        return self._fitted.predict(x, self._ranks(), self.progress)
+
+    def mean(self, x: Any) -> Tensor:
+        """The prediction's mean alone. It needs no factor, so it is quick also after loading."""
+        return self._fitted.mean(x)
+
+    def serve(self) -> bool:
+        """When sharded, help other ranks with one call. A rank with no rows left repeats it until False."""
+        return self._fitted.serve(self._ranks(), self.progress)
+
+    @property
+    def kernel(self) -> NNGPKernel:
+        """A copy of the kernel that was fitted, with the values that were chosen."""
+        options = self._fitted.fitted.settings.state()
+        del options["fingerprint"]
+        options["activation"] = options["activation"] or self._fitted.network.activation.function
+        return NNGPKernel(**options)
+
+    @property
+    def noise_variance(self) -> float:
+        """As given or chosen, plus `added_noise`."""
+        return self._fitted.fitted.solution.noise_variance
+
+    @property
+    def added_noise(self) -> float:
+        """The variance that had to be added before the matrix could be factorised."""
+        return self._fitted.fitted.solution.added_noise
+
+    @property
+    def log_marginal_likelihood(self) -> float:
+        """Of all training targets in their own units; for classes, of `one_hot - 1 / classes`."""
+        fitted = self._fitted.fitted
+        jacobian = len(fitted.inputs) * float(fitted.scalers.target_scale.log().sum())
+        return fitted.solution.log_marginal_likelihood - jacobian
+
+    def to(self, device: torch.device | str) -> Self:
+        self._predictor = self._fitted.to(device)
+        return self
+
+    def save(self, path: StrPath) -> None:
+        """The file holds the training inputs, but not the factor."""
+        with atomic_write(path) as scratch, scratch.open("wb") as stream:
+            torch.save(stored(self._fitted.fitted), stream)
+
+    @classmethod
+    def load(cls, path: StrPath, *, activation: Function | None = None) -> Self:
+        """A saved GP or an `NNGPModule` checkpoint. An `activation` of your own must be passed again."""
+        content, gp = read_torch_file(path), cls(NNGPKernel(activation=activation or "relu"))
+        if "state_dict" in content:
+            content = content["state_dict"].get("_extra_state")
+        gp._restore(content, str(path))
+        gp._kernel, gp._noise_variance, gp.choose = gp.kernel, gp.noise_variance, []
+        return gp
+
+    def _state(self) -> dict[str, Any]:
+        return stored(None if self._predictor is None else self._predictor.fitted)
+
+    def _restore(self, content: Any, source: str) -> None:
+        fitted, activation = restored(content, source), self._kernel.activation.function
+        self._predictor = None if fitted is None else Predictor(fitted, fitted.settings.network(activation))
+
+    @property
+    def _fitted(self) -> Predictor:
+        if self._predictor is None:
+            raise GAPAError("This NNGP is not fitted. Fit it, or load one: a Trainer takes ckpt_path.")
+        return self._predictor
+
+    def _ranks(self) -> Ranks:
+        if self.sharded and not dist.is_initialized():
+            raise GAPAError("sharded=True needs a process group. Call torch.distributed.init_process_group.")
+        return Ranks(dist.get_rank(), dist.get_world_size()) if self.sharded else Ranks()
+
+
+def _digest(*tensors: Tensor) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _check_choice(what: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise GAPAError(f"There is no {what} {value!r}. Choose from {', '.join(choices)}.")
+
+
+def _report_doubts(fitted: Fitted, targets: Tensor) -> None:
+    solution = fitted.solution
+    if solution.added_noise:
+        warnings.warn(
+            "The kernel matrix is singular to rounding, as with repeated rows, so "
+            f"{solution.added_noise:.3g} was added to the noise variance.",
+            stacklevel=4,
+        )
+    if fitted.scalers.classes is not None or (fitted.calibration and fitted.calibration.noise):
+        return
+    # If the model is right, yᵀ(K + σ²I)⁻¹y is χ² with one degree of freedom for each row.
+    surprise = float((targets * solution.weights).mean(0).max())
+    if surprise > 1.5 + 4 * math.sqrt(2 / len(targets)):
+        warnings.warn(
+            f"The training targets vary {math.sqrt(surprise):.3g} times as much as this GP expects, so its "
+            'error bars are too narrow. Fit with validation data and noise="learned", or leave out '
+            "noise_variance. Outputs with different levels of noise need a GP each.",
+            stacklevel=4,
+        )

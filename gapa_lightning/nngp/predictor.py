@@ -1,0 +1,89 @@
+"""Predicting with a fitted GP, alone or with ranks that each bring rows of their own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.nngp.cholesky import Factor
+from gapa_lightning.nngp.fitted import Fitted
+from gapa_lightning.nngp.gram import Gram
+from gapa_lightning.nngp.network import Network
+from gapa_lightning.nngp.posterior import factorised, posterior_mean, posterior_moments
+from gapa_lightning.nngp.scaling import finite_rows
+from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
+from gapa_lightning.ranks import Ranks
+
+
+class Predictor:
+    """`fitted`, and what is computed from it when first needed and is never stored."""
+
+    def __init__(
+        self, fitted: Fitted, network: Network, gram: Gram | None = None, factor: Factor | None = None
+    ) -> None:
+        self.fitted, self.network, self._gram, self.factor = fitted, network, gram, factor
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_gram": None, "factor": None}
+
+    def to(self, device: torch.device | str) -> "Predictor":
+        if torch.empty(0, device=device).device == self.fitted.inputs.device:
+            return self
+        return Predictor(self.fitted.to(device), self.network)
+
+    @property
+    def gram(self) -> Gram:
+        if self._gram is None:
+            self._gram = Gram(self.network, self.fitted.scalers.inputs(self.fitted.inputs))
+        return self._gram
+
+    def mean(self, x: Any) -> Tensor:
+        mean = posterior_mean(self.gram, self.fitted.solution.weights, self._scaled(x))
+        return self.fitted.scalers.mean(mean)
+
+    def predict(self, x: Any, ranks: Ranks, progress: bool) -> Prediction:
+        if ranks.size == 1:
+            plain = self.plain(self._scaled(x), ranks, progress)
+        else:
+            shares = ranks.gather(lambda: self._scaled(x).cpu())
+            start = sum(len(share) for share in shares[: ranks.rank] if share is not None)
+            plain = self._together(shares, ranks, progress)[start : start + len(shares[ranks.rank])]
+        return plain if self.fitted.calibration is None else self.fitted.calibration(plain)
+
+    def serve(self, ranks: Ranks, progress: bool) -> bool:
+        """Answer one call of `predict` on other ranks, since every variance needs every rank's strips."""
+        shares = ranks.gather(lambda: None)
+        if asked := any(share is not None for share in shares):
+            self._together(shares, ranks, progress)
+        return asked
+
+    def plain(self, inputs: Tensor, ranks: Ranks, progress: bool) -> Prediction:
+        """The GP's own prediction, for scaled inputs that every rank has."""
+        scalers, solution = self.fitted.scalers, self.fitted.solution
+        mean, epistemic = posterior_moments(
+            self.gram, self._factor(ranks, progress), solution.weights, inputs
+        )
+        kind = RegressionPrediction if scalers.classes is None else ClassPrediction
+        # An all-zero row with no bias and no noise would otherwise have no density.
+        variance = (epistemic + solution.noise_variance).clamp_min(1e-100)
+        return kind(scalers.mean(mean), scalers.variance(variance), scalers.variance(epistemic))
+
+    def _scaled(self, x: Any) -> Tensor:
+        return self.fitted.scalers.inputs(finite_rows(x, "inputs"))
+
+    def _together(self, shares: list[Any], ranks: Ranks, progress: bool) -> Prediction:
+        inputs = torch.cat([share for share in shares if share is not None])
+        return self.plain(inputs.to(self.fitted.inputs.device), ranks, progress)
+
+    def _factor(self, ranks: Ranks, progress: bool) -> Factor:
+        if self.factor is None or self.factor.ranks != ranks:
+            # The old one is freed first. The fit has judged the pivots, with a margin for other rounding.
+            self.factor = None
+            self.factor = factorised(self.gram, self.fitted.solution.noise_variance, ranks, progress, 0)
+        if self.factor is None:
+            raise GAPAError(
+                "The kernel matrix is singular to this device's rounding. Fit again with a larger "
+                "noise_variance."
+            )
+        return self.factor

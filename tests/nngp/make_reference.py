@@ -1,0 +1,29 @@
+"""Writes neural_tangents.json. Run it in an environment with neural-tangents 0.6.5 and jax 0.4.30."""
+
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+from neural_tangents import stax
+
+jax.config.update("jax_enable_x64", True)
+ACTIVATIONS = {"relu": stax.Relu, "erf": stax.Erf, "gelu": stax.Gelu}
+
+random = np.random.RandomState(0)
+x1, x2 = ((random.randn(rows, 5) * random.uniform(0.2, 3, (rows, 1))).round(3) for rows in (4, 3))
+cases = []
+for name, activation in ACTIVATIONS.items():
+    for depth, weight, bias in [(0, 1.3, 0.2), (1, 2.0, 0.0), (3, 0.8, 0.07), (20, 1.9, 0.3)]:
+        dense = stax.Dense(1, W_std=weight**0.5, b_std=bias**0.5)
+        kernel = stax.serial(*[dense, activation()] * depth, dense)[2]
+        cross, own = kernel(x1, x2), kernel(x1, None)
+        options = {"activation": name, "depth": depth, "weight_variance": weight, "bias_variance": bias}
+        for ntk, field in [(False, "nngp"), (True, "ntk")]:
+            values = {
+                "cross": getattr(cross, field).tolist(),
+                "diagonal": getattr(own, field).diagonal().tolist(),
+            }
+            cases.append({"options": options | {"ntk": ntk}, **values})
+content = {"x1": x1.tolist(), "x2": x2.tolist(), "cases": cases}
+Path(__file__).with_name("neural_tangents.json").write_text(json.dumps(content) + "\n")
