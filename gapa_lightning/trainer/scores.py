@@ -72,4 +72,5 @@ class Scoreboard:
             suffix = f"/dataloader_idx_{index}" if len(scores) > 1 else ""
             for name, value in values.items():
                 # The ranks already agree; sync_dist only spares the user Lightning's warning.
-                module.log(f"{prefix}_{name}{suffix}", value, prog_bar=name == "nll", sync_dist=True)
+                key = f"{prefix}_{name}{suffix}"
+                module.log(key, value, prog_bar=name == "nll", sync_dist=True, add_dataloader_idx=False)
