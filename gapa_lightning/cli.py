@@ -71,6 +71,15 @@ class CLI(LightningCLI):
             added += [ReportWriter(options["report"])] if options["report"] or by_default else []
         return super()._instantiate_trainer(config, added)
 
+    def before_fit(self) -> None:
+        resumed, path = self.config["fit"]["ckpt_path"], getattr(self.model, "_unread_checkpoint", None)
+        if isinstance(self.datamodule, TableDataModule):
+            # Modules size themselves from the data before Lightning would restore its encoding.
+            if resumed and Path(resumed).is_file():
+                self.datamodule._adopt(resumed)
+        elif path and not resumed and TableDataModule.__name__ in read_torch_file(path):
+            raise GAPAError(f"{path} was trained on a table. Pass that table, with --data TableDataModule.")
+
     def before_predict(self) -> None:
         if (path := self.config["predict"]["input"]) is None:
             return

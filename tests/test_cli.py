@@ -11,6 +11,7 @@ from gapa_lightning.cli import main
 from gapa_lightning.datamodules import ToyDataModule
 from gapa_lightning.metrics import NLL
 from tests.support import Regressor, assert_same_prediction, mlp
+from tests.tables import houses, saved
 
 ROOT = Path(__file__).parent.parent
 SMALL = ["--model.width", "8", "--model.steps", "40", "--trainer.accelerator", "cpu"]
@@ -68,6 +69,7 @@ def test_the_presets_fit_validate_test_draw_and_predict_with_both_methods(gapa):
             float(NLL()(predictor(x), y)), abs=1e-4
         )
         assert {path.name for path in logs.glob("*.png")} == {"band.png", "neurons.png"}
+        assert "checked on 500 test rows" in (logs / "report.html").read_text(encoding="utf-8")
         gapa("validate", *run, "--trainer.logger", "false")
         gapa("predict", *run, "--output", "out.parquet", "--level", "0.5")
         upper = torch.tensor(pd.read_parquet("out.parquet")["upper"].to_numpy())
@@ -100,10 +102,58 @@ def test_the_users_class_is_named_once_and_the_checkpoint_then_stands_alone(gapa
     )
 
 
+def test_a_table_goes_from_fit_to_a_report_and_to_predictions_without_its_training_file(gapa):
+    table = houses(300)
+    saved(table, sep=";", decimal=",", encoding="cp1252")
+    data = ["--data", ROOT / "datamodules/table.yaml", "--data.path", "houses.csv", "--data.target", "price"]
+    data += ["--data.encoding", "cp1252", "--data.decimal", ",", "--data.ignore", "[rooms, sold]"]
+    gapa("fit", "--model", "BackboneModule", *SMALL, "--model.learning_rate", 0.05, *data)
+    gapa(
+        "fit",
+        "--model",
+        "GAPAModule",
+        "--model.backbone_checkpoint",
+        checkpoint(0),
+        "--model.steps",
+        2,
+        *data,
+    )
+    with pytest.raises(SystemExit, match="was trained on a table"):
+        gapa(
+            "fit",
+            "--model",
+            "GAPAModule",
+            "--model.backbone_checkpoint",
+            checkpoint(0),
+            "--data",
+            "ToyDataModule",
+        )
+    gapa("test", "--ckpt_path", checkpoint(0))
+    assert not list(Path().rglob("*.html"))
+    gapa("test", "--ckpt_path", checkpoint(1), "--report", "page.html")
+    assert "for price in houses.csv, checked on 60 test rows" in Path("page.html").read_text(encoding="utf-8")
+    Path("houses.csv").unlink()
+    new = houses(200, seed=1)
+    gapa("predict", "--ckpt_path", checkpoint(1), "--input", saved(new, "new.xlsx"), "--output", "out.csv")
+    out = pd.read_csv("out.csv")
+    assert (
+        out["price"].equals(new["price"]) and out["price"].between(out["lower"], out["upper"]).mean() > 0.75
+    )
+    assert (out["upper"] - out["lower"]).mean() < new["price"].std()
+    saved(new.drop(columns="area"), "new.xlsx")
+    with pytest.raises(SystemExit, match=r"^gapa: error: new.xlsx has no column named 'area'"):
+        gapa("predict", "--ckpt_path", checkpoint(1), "--input", "new.xlsx")
+
+
 def test_faults_end_in_one_paragraph(gapa):
     Path("short.ckpt").write_bytes((ROOT / "tests/formats/backbone_v1.ckpt").read_bytes()[:900])
     job = ["--model", "BackboneModule", "--data", "ToyDataModule"]
+    Path("empty.csv").touch()
+    table = ["fit", "--model", "BackboneModule", "--data", "TableDataModule", "--data.target", "price"]
     faults = {
+        "is empty": [*table, "--data.path", "empty.csv"],
+        "too few rows": [*table, "--data.path", saved(houses(9))],
+        "nearest names are 'price'": [*table, "--data.path", "houses.csv", "--data.target", "prise"],
         "truncated": ["test", *job, "--ckpt_path", "short.ckpt"],
         "does not know the best": ["test", *job, "--ckpt_path", "best"],
         "width is 0": ["fit", *job, "--model.width", 0],

@@ -1,4 +1,8 @@
-"""The columns of a file of predictions."""
+"""The columns of a file of predictions, and the error for a file that cannot be written."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +22,16 @@ Columns = dict[str, pa.Array]
 # A spreadsheet computes a cell that starts like this, unless it is a plain number.
 FORMULA = r"^[\s\p{Z}]*[-+=@＝＋－＠]|^[\t\r]"
 PLAIN_NUMBER = r"^\s*[-+]?[\d.,' ]*([eE][-+]?\d+)?%?\s*$"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise GAPAError(
+            f"{path} cannot be written ({error}). Close it if it is open, or name another."
+        ) from error
 
 
 def prediction_table(

@@ -9,6 +9,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from matplotlib.figure import Figure
 from torch.utils.data import DistributedSampler, SequentialSampler
 
+from gapa_lightning.callbacks.output import writing
 from gapa_lightning.callbacks.source import check_error_bars, find_predictor
 from gapa_lightning.datamodules.table.datasets import Context, TableRows
 from gapa_lightning.errors import GAPAError
@@ -83,7 +84,7 @@ class ReportWriter(Callback):
         page = Page(*Evidence.merged(shares), scores, context, examples=examples, values=values)
         suffix = f"_{index}" if index else ""
         path = self._target.with_stem(self._target.stem + suffix)
-        with atomic_write(path) as scratch:
+        with writing(path), atomic_write(path) as scratch:
             scratch.write_text(page.html(), encoding="utf-8")
         rank_zero_info(f"\n{page.verdict.text} {page.findings[0].text}\nWrote the report to {path}")
         for number, section in enumerate(page.sections):

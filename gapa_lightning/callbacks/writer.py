@@ -12,7 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from gapa_lightning.callbacks.output import for_spreadsheets, prediction_table
+from gapa_lightning.callbacks.output import for_spreadsheets, prediction_table, writing
 from gapa_lightning.callbacks.source import callbacks_of, find_predictor, has_error_bars
 from gapa_lightning.conformal import check_level
 from gapa_lightning.datamodules.table.datasets import NewRows, OwnRows
@@ -42,8 +42,18 @@ class PredictionWriter(Callback):
         self._files = ExitStack()
         self._writer: Any = None
 
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "predict":
+            return
         self._target = Path(self._path or Path(trainer.log_dir or ".") / "predictions.csv").expanduser()
+        data = getattr(trainer, "datamodule", None)
+        for path in data.paths.values() if isinstance(data, TableDataModule) else ():
+            if path and Path(path).expanduser().resolve() == self._target.resolve():
+                raise GAPAError(
+                    f"The predictions would replace the table {path}. Write them to another file."
+                )
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loaders, self._rows = flattened(trainer.predict_dataloaders), 0
         self._from_table = isinstance(getattr(loaders[0], "dataset", None), NewRows)
         stream = trainer.num_predict_batches[0] == float("inf") and not self._from_table
@@ -51,12 +61,6 @@ class PredictionWriter(Callback):
             raise GAPAError(
                 "Several ranks cannot keep a stream, or several loaders, in order. Use one device."
             )
-        data = getattr(trainer, "datamodule", None)
-        for path in data.paths.values() if isinstance(data, TableDataModule) else ():
-            if path and Path(path).expanduser().resolve() == self._target.resolve():
-                raise GAPAError(
-                    f"The predictions would replace the table {path}. Write them to another file."
-                )
 
     def on_predict_batch_end(
         self,
@@ -80,7 +84,8 @@ class PredictionWriter(Callback):
         while self._exchange(trainer, None):
             pass
         self._writer = None
-        self._files.close()
+        with writing(self._target):
+            self._files.close()
         rank_zero_info(f"Wrote {self._rows:,} rows of predictions to {self._target}")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
@@ -103,8 +108,9 @@ class PredictionWriter(Callback):
     def _write(self, rows: pa.Table) -> None:
         suffix = self._target.suffix.lower()
         rows = for_spreadsheets(rows) if suffix == ".csv" else rows
-        if self._writer is None:
-            scratch = self._files.enter_context(atomic_write(self._target))
-            self._writer = self._files.enter_context(WRITERS[suffix](scratch, rows.schema))
-        self._writer.write_table(rows)
+        with writing(self._target):
+            if self._writer is None:
+                scratch = self._files.enter_context(atomic_write(self._target))
+                self._writer = self._files.enter_context(WRITERS[suffix](scratch, rows.schema))
+            self._writer.write_table(rows)
         self._rows += len(rows)

@@ -135,8 +135,8 @@ def days(text: pa.ChunkedArray) -> Readings:
 def _seconds(names: pd.Index, formats: Sequence[str]) -> np.ndarray:
     """By the first format that fits. A last NaN serves the code -1, which stands for a missing cell."""
     seconds = np.where(names == "", 0.0, np.nan)
-    # pandas reads these two words as the present moment, whatever the format.
-    readable = ~names.isin(["now", "today"])
+    # Other text is slow to fail, and pandas reads "now" as the present moment whatever the format.
+    readable = np.asarray(names.str.fullmatch(r"\w+[ :][\w :]*\d\w*"))
     for form in formats:
         if (left := np.isnan(seconds) & readable).any():
             stamps = pd.to_datetime(names[left], format=form, errors="coerce").as_unit("s")

@@ -3,13 +3,11 @@
 import csv
 import io
 import itertools
-import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,16 +19,15 @@ from gapa_lightning.datamodules.table.header import (
     Row,
     check_distinct,
     find_separator,
-    is_filled,
 )
-from gapa_lightning.datamodules.table.options import Options, listed, name_key
+from gapa_lightning.datamodules.table.options import Options, name_key
+from gapa_lightning.datamodules.table.workbook import read_sheet, typed
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage import StrPath
 
 CHUNK_CELLS = 2**18
 MAX_CELLS = 500_000_000
 MAX_COLUMNS = 16_384
-MAX_WORKBOOK_BYTES = 4 * 2**30
 UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".zip", ".feather", ".pkl")
 
 
@@ -40,15 +37,24 @@ class Chunk:
 
     cells: pa.Table
     rows: np.ndarray
+    # In a workbook's columns of mixed types, the cells that are stored as numbers.
+    numbers: pa.Table | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, rows: slice | np.ndarray) -> "Chunk":
         """A slice or a mask."""
-        return Chunk(
-            self.cells[rows] if isinstance(rows, slice) else self.cells.filter(rows), self.rows[rows]
+        cells, numbers = (
+            table if table is None else table[rows] if isinstance(rows, slice) else table.filter(rows)
+            for table in (self.cells, self.numbers)
         )
+        return Chunk(cells, self.rows[rows], numbers)
+
+    def stored_numbers(self, name: str) -> np.ndarray:
+        if self.numbers is None:
+            return np.full(len(self), np.nan)
+        return self.numbers.column(self._places[name_key(name)]).cast(pa.float64()).to_numpy()
 
     def column(self, name: str) -> pa.ChunkedArray:
         return self.cells.column(self._places[name_key(name)])
@@ -73,6 +79,8 @@ class TableFile:
 
     def whole(self) -> Chunk:
         chunks = list(self.chunks(MAX_CELLS))
+        if len(chunks) == 1:
+            return chunks[0]
         rows = np.concatenate([chunk.rows for chunk in chunks])
         return Chunk(pa.concat_tables(chunk.cells for chunk in chunks), rows)
 
@@ -138,7 +146,8 @@ class TableFile:
                 self._check_size(self.path.stat().st_size / row_bytes / 2, len(header.names))
             rows = itertools.chain((row for row in head if row[0] > header.row), rows)
             while block := list(itertools.islice(rows, _chunk_rows(len(header.names)))):
-                lists = pa.array(self._aligned(block, header), pa.list_(pa.string(), len(header.names)))
+                aligned = [header.cells(row, self.name) for row in block]
+                lists = pa.array(aligned, pa.list_(pa.string(), len(header.names)))
                 columns = [lists.values[place :: len(header.names)] for place in range(len(header.names))]
                 yield Chunk(pa.table(columns, header.names), np.array([number for number, _ in block]))
 
@@ -162,82 +171,23 @@ class TableFile:
             self.notes.append(f"The header is row {header.row}. Rows of text skipped above it: {above}.")
         return header
 
-    def _aligned(self, block: list[Row], header: Header) -> list[Sequence[Any]]:
-        plain = len(header.places) if header.places[-1] == len(header.places) - 1 else None
-
-        def picked(row: Row) -> list[Any]:
-            header.check(row, self.name)
-            return [row[1][place] for place in header.places]
-
-        return [row[1] if len(row[1]) == plain else picked(row) for row in block]
-
     def _xlsx(self) -> Iterator[Chunk]:
         try:
-            header, rows = self._sheet()
+            rows = read_sheet(self.path, self.options.sheet, self.wanted, self.notes)
         except (zipfile.BadZipFile, LookupError, SyntaxError) as error:
             raise GAPAError(f"{self.name} is not a whole xlsx workbook ({error}). Save it again.") from error
-        if header and rows:
-            width = header.places[-1] + 1
-            cells = self._aligned([(n, (*row, *[None] * (width - len(row)))) for n, row in rows], header)
-            table = pa.table([_typed(column) for column in zip(*cells, strict=True)], header.names)
-            yield Chunk(table, np.array([number for number, _ in rows]))
-
-    def _sheet(self) -> tuple[Header | None, list[Row]]:
-        # Only those who bring a workbook wait for this import.
-        import openpyxl
-
-        with zipfile.ZipFile(self.path) as archive:
-            if sum(part.file_size for part in archive.infolist()) > MAX_WORKBOOK_BYTES:
-                raise GAPAError(
-                    f"{self.name} unpacks to over {MAX_WORKBOOK_BYTES >> 30} GiB. Save it as CSV."
-                )
-        with self.path.open("rb") as stream:
-            book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
-            sheets = {sheet.title: sheet for sheet in book.worksheets}
-            if (named := self.options.sheet) is not None and named not in sheets:
-                raise GAPAError(
-                    f"{self.name} has no sheet {named!r}. Set `sheet` to {listed(list(sheets), 20)}."
-                )
-            heads = {
-                title: list(itertools.islice(_sheet_rows(sheets[title]), HEAD_ROWS))
-                for title in (sheets if named is None else [named])
-            }
-            headers = {title: Header.find(head, self.wanted) for title, head in heads.items() if head}
-            if not headers:
-                return None, []
-            title = max(headers, key=lambda title: (headers[title].matches, len(headers[title].names)))
-            rivals = [other for other, header in headers.items() if header.matches == headers[title].matches]
-            if len(rivals) > 1 and headers[title].matches:
-                raise GAPAError(
-                    f"In {self.name}, the sheets {listed(rivals)} all have the columns. Set `sheet`."
-                )
-            if len(sheets) > 1:
-                self.notes.append(f"The table is on the sheet {title!r}.")
-            header = self._header(heads[title])
-            return header, [row for row in _sheet_rows(sheets[title]) if row[0] > header.row]
+        if not rows:
+            return
+        header = self._header(rows[:HEAD_ROWS])
+        # A sheet's cells cannot slip into other columns, whatever the length of their row.
+        padding = [None] * (header.places[-1] + 1)
+        rows = [(number, [*cells, *padding[len(cells) :]]) for number, cells in rows if number > header.row]
+        if columns := list(zip(*(header.cells(row, self.name, ragged=True) for row in rows), strict=True)):
+            cells, numbers = zip(*map(typed, columns), strict=True)
+            yield Chunk(
+                pa.table(cells, header.names), np.array([n for n, _ in rows]), pa.table(numbers, header.names)
+            )
 
 
 def _chunk_rows(columns: int) -> int:
     return max(1024, CHUNK_CELLS // max(columns, 1))
-
-
-def _sheet_rows(sheet: Any) -> Iterator[Row]:
-    # Some programs record a wrong size, at which openpyxl would stop.
-    sheet.reset_dimensions()
-    return (row for row in enumerate(sheet.iter_rows(values_only=True), 1) if any(map(is_filled, row[1])))
-
-
-def _typed(cells: Sequence[Any]) -> pa.Array:
-    """A column of one type keeps it. A mixed one becomes text."""
-    kinds = {type(cell) for cell in cells if cell is not None}
-    if len(kinds) == 1 and kinds != {int}:
-        return pa.array(cells)
-    if kinds and kinds <= {int, float}:
-        small = all(type(cell) is int and abs(cell) < 2**63 for cell in cells if cell is not None)
-        return pa.array(cells if small else [None if cell is None else float(cell) for cell in cells])
-    return pa.array([None if cell is None else _spelt(cell) for cell in cells], pa.string())
-
-
-def _spelt(cell: Any) -> str:
-    # A fourth decimal keeps the number 1.234 from being read as a thousand and more.
-    return f"{cell}0" if isinstance(cell, float) and re.search(r"\.\d{3}$", str(cell)) else str(cell)

@@ -10,7 +10,7 @@ from typing import Any
 from gapa_lightning.datamodules.table.options import name_key, quoted
 from gapa_lightning.errors import GAPAError
 
-HEAD_ROWS = 200
+HEAD_ROWS, HEAD_CELLS = 200, 100_000
 # The comma is last and so loses a tie, because it also appears in numbers and names.
 SEPARATORS = "\t;|,"
 
@@ -23,6 +23,7 @@ def is_filled(cell: Any) -> bool:
 
 def find_separator(lines: list[str], wanted: Sequence[str]) -> str:
     """The one that shows the wanted names, and then gives most rows the same width."""
+    lines = lines[: _affordable([len(line) // 4 for line in lines])]
 
     def merit(separator: str) -> tuple[int, int, bool]:
         rows = list(csv.reader(lines, delimiter=separator, skipinitialspace=True))
@@ -37,6 +38,11 @@ def find_separator(lines: list[str], wanted: Sequence[str]) -> str:
     return max(SEPARATORS, key=merit)
 
 
+def _affordable(sizes: list[int]) -> int:
+    """How many rows with so many cells to search, since a wide table's are costly."""
+    return max(20, sum(total < HEAD_CELLS for total in itertools.accumulate(sizes)))
+
+
 def _matches(cells: Sequence[Any], wanted: Sequence[str]) -> int:
     return len({name_key(str(cell)) for cell in cells if is_filled(cell)} & set(map(name_key, wanted)))
 
@@ -48,11 +54,14 @@ class Header:
     row: int
     names: list[str]
     places: list[int]
+    # The header's length and the usual row's, which differ where only one ends in a separator.
+    widths: tuple[int, int]
     matches: int
 
     @classmethod
     def find(cls, head: list[Row], wanted: Sequence[str]) -> "Header":
         """The first well-filled row with most of the wanted names. `head` holds no empty rows."""
+        head = head[: _affordable([len(cells) for _, cells in head])]
         filled = [sum(map(is_filled, cells)) for _, cells in head]
         usual = sorted(filled)[len(filled) // 2]
         merits = [
@@ -65,19 +74,24 @@ class Header:
         places = [place for place, column in enumerate(columns) if any(map(is_filled, column))]
         places = [place for place in places if place < len(cells)]
         names = [str(cells[p]).strip() if is_filled(cells[p]) else f"column {p + 1}" for p in places]
-        return cls(number, names, places, merits[index][0])
+        width = Counter(len(cells) for _, cells in head[index:]).most_common(1)[0][0]
+        return cls(number, names, places, (len(cells), width), merits[index][0])
 
-    def check(self, row: Row, source: str) -> None:
-        """Refuse a row whose cells might belong to other columns than they seem to."""
+    def cells(self, row: Row, source: str, *, ragged: bool = False) -> Sequence[Any]:
+        """A cell for each name. A row whose cells might belong to other columns than they seem is refused."""
         number, cells = row
-        values = sum(map(is_filled, cells))
-        if len(cells) <= self.places[-1] or values > sum(is_filled(cells[place]) for place in self.places):
+        if len(cells) == len(self.places) == self.places[-1] + 1:
+            return cells
+        picked = [cells[place] for place in self.places if place < len(cells)]
+        fits = (ragged or len(cells) in self.widths) and len(picked) == len(self.places)
+        if not fits or sum(map(is_filled, cells)) > sum(map(is_filled, picked)):
             start = quoted(" ".join(str(cell) for cell in cells if is_filled(cell)))
             raise GAPAError(
                 f"In {source}, row {number} ({start}) has {len(cells)} cells, which do not line up with the "
                 f"{len(self.names)} columns of the header in row {self.row}. Correct or remove the row, put "
                 "quotes around cells that hold the separator, or set `separator`."
             )
+        return picked
 
 
 def check_distinct(names: Sequence[str], source: str) -> None:

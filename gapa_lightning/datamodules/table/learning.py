@@ -100,7 +100,10 @@ def _fit_target(target: Column, chunk: Chunk, parsed: Parsed, train: np.ndarray,
     elif len(counts) > 1:
         levels = sorted(counts.index, key=lambda level: level.zfill(20) if level.isdigit() else level)
         return replace(target, levels=levels, spellings=_spellings(target, levels, chunk, parsed, train))
-    raise GAPAError(f"The target {quoted(target.name)} is the same in every training row. Name another.")
+    raise GAPAError(
+        f"The target {quoted(target.name)} is the same in every training row that has one. Name another, or "
+        "set `missing` if one of its classes is written like a missing value."
+    )
 
 
 def _input_kind(name: str, chunk: Chunk, options: Options) -> Column | str:
@@ -122,7 +125,7 @@ def _fit_input(
 ) -> Column | str:
     name = column.name
     if column.kind != "category":
-        counts_rows = kinds.counts_rows(parsed[name], first=name == chunk.cells.column_names[0])
+        counts_rows = kinds.counts_rows(parsed[name], first=name == chunk.cells.field(0).name)
         if column.kind == "number" and counts_rows and not kinds.has_role(name, options.numeric):
             return "a row number or identifier (`numeric` keeps it)"
         values = parsed[name][train]

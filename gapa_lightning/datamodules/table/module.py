@@ -1,7 +1,6 @@
 """The DataModule for a user's own table."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,7 +21,7 @@ from gapa_lightning.datamodules.table.reading import (
 from gapa_lightning.datamodules.table.split import Split
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.ranks import Ranks
-from gapa_lightning.storage import check_version, read_torch_file
+from gapa_lightning.storage import StrPath, check_version, read_torch_file
 
 FORMAT_VERSION = 1
 
@@ -120,6 +119,7 @@ class TableDataModule(LightningDataModule):
         self._learnt: Learnt | None = None
         self._splits: dict[str, TableRows] = {}
         self._may_learn = True
+        self._backbone_file: StrPath | None = None
 
     @property
     def classes(self) -> list[str] | None:
@@ -132,21 +132,13 @@ class TableDataModule(LightningDataModule):
             self._may_learn = True
             self._known()
             return
-        module, resumed = self.trainer.lightning_module, self.trainer.ckpt_path
-        backbone_file = getattr(module, "_unread_checkpoint", None)
-        self._may_learn = stage == "fit" and not resumed and not hasattr(module, "read_backbone")
-        if stage == "fit" and resumed:
-            # Modules size themselves from the data before Lightning restores it.
-            content = {}
-            with suppress(GAPAError):
-                content = read_torch_file(resumed)
-            self._may_learn = not content
-            self._adopt(content)
-        elif stage == "fit" and backbone_file is not None:
-            self._adopt(read_torch_file(backbone_file))
+        module = self.trainer.lightning_module
+        self._may_learn = stage == "fit" and not hasattr(module, "read_backbone")
+        # It is read only if Lightning restores no checkpoint, since a resumed run must not need it.
+        self._backbone_file = getattr(module, "_unread_checkpoint", None) if stage == "fit" else None
 
-    def _adopt(self, checkpoint: dict[str, Any]) -> None:
-        if state := checkpoint.get(type(self).__qualname__):
+    def _adopt(self, checkpoint: StrPath) -> None:
+        if state := read_torch_file(checkpoint).get(type(self).__qualname__):
             self.load_state_dict(state)
 
     def state_dict(self) -> dict[str, Any]:
@@ -155,6 +147,7 @@ class TableDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict["version"], FORMAT_VERSION, "This checkpoint's table encoding")
         if state_dict == self.state_dict():
+            self._backbone_file = None
             return
         learnt = Learnt.from_state({key: value for key, value in state_dict.items() if key != "version"})
         trained = [target.name for target in learnt.encoding.targets]
@@ -164,7 +157,7 @@ class TableDataModule(LightningDataModule):
                 "Set `target` to match, or fit a new network."
             )
         rank_zero_info("The table's columns, their encoding and the split are the checkpoint's.")
-        self._learnt, self._splits = learnt, {}
+        self._learnt, self._splits, self._backbone_file = learnt, {}, None
 
     def train_dataloader(self) -> DataLoader[Pair]:
         return DataLoader(self._rows("train"), self.batch_size, shuffle=True, collate_fn=_already_collated)
@@ -186,6 +179,8 @@ class TableDataModule(LightningDataModule):
         return DataLoader(rows, batch_size=None, collate_fn=_already_collated)
 
     def _known(self) -> Learnt:
+        if self._backbone_file is not None:
+            self._adopt(self._backbone_file)
         if self._learnt is None:
             if not self._may_learn:
                 raise GAPAError(

@@ -62,7 +62,13 @@ class Notation:
         else:
             text = cells.cleaned(raw, self.missing)
             pair = cells.numbers(text, column.unit) if column.kind == "number" else cells.days(text)
-            return pair, pc.is_null(text).to_numpy()
+            absent = pc.is_null(text).to_numpy()
+            if column.kind == "number" and column.unit != "%":
+                # A cell that is stored as a number says nothing of how its neighbours were typed.
+                stored = np.where(absent, np.nan, chunk.stored_numbers(column.name))
+                first, second = (np.where(np.isnan(stored), reading, stored) for reading in pair)
+                pair = first, second
+            return pair, absent
         return (values, values), np.isnan(values)
 
     def _settle(self, kind: str, chunk: Chunk, readings: dict[str, cells.Readings]) -> Any:

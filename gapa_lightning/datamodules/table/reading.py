@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
-from gapa_lightning.datamodules.table.cells import is_missing
+from gapa_lightning.datamodules.table.cells import as_text, is_missing
 from gapa_lightning.datamodules.table.columns import Parsed
 from gapa_lightning.datamodules.table.datasets import Context, TableRows
 from gapa_lightning.datamodules.table.encoding import Encoding
@@ -80,7 +80,11 @@ def _labelled_rows(file: TableFile, missing: Sequence[str]) -> Chunk:
         raise GAPAError(f"No row of {file.name} has a value for {listed(targets)}. Fill the target in.")
     if not unlabelled.any():
         return chunk
-    file.notes.append(f"Dropped {which_rows(chunk.rows[unlabelled])}: the target is missing.")
+    note = f"Dropped {which_rows(chunk.rows[unlabelled])}: the target is missing."
+    written = as_text(chunk.column(targets[0]).filter(unlabelled)).unique().to_pylist()
+    if len(targets) == 1 and (markers := [cell for cell in written if cell and cell.strip()]):
+        note += f" If {listed(markers)} is a real value, set `missing`."
+    file.notes.append(note)
     return chunk[~unlabelled]
 
 

@@ -63,7 +63,7 @@ def describe_columns(encoding: Encoding, chunk: Chunk, parsed: Parsed) -> list[s
     """A line for each column. Of a very wide table, the unremarkable ones are only counted."""
     lines = [(c.title, "target, " + _target(c, chunk, parsed)) for c in encoding.targets]
     inputs = [(column.title, _input(column, parsed)) for column in encoding.inputs]
-    plain = [line for line in inputs if line[1].startswith("number") and ";" not in line[1]]
+    plain = {line for line in inputs if line[1].startswith("number") and ";" not in line[1]}
     if len(inputs) > SHOWN_COLUMNS and plain:
         inputs = [line for line in inputs if line not in plain] + [(f"{len(plain):,} others", "numbers")]
     lines += inputs + [(name, f"left out: {reason}") for name, reason in encoding.dropped]
