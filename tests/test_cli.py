@@ -106,7 +106,16 @@ def test_a_table_goes_from_fit_to_a_report_and_to_predictions_without_its_traini
     table = houses(300)
     saved(table, sep=";", decimal=",", encoding="cp1252")
     data = ["--data", ROOT / "datamodules/table.yaml", "--data.path", "houses.csv", "--data.target", "price"]
-    data += ["--data.encoding", "cp1252", "--data.decimal", ",", "--data.ignore", "[rooms, sold]"]
+    data += [
+        "--data.encoding",
+        "cp1252",
+        "--data.decimal",
+        ",",
+        "--data.ignore",
+        "[rooms, sold]",
+        "--data.missing",
+        "[-999, ask]",
+    ]
     gapa("fit", "--model", "BackboneModule", *SMALL, "--model.learning_rate", 0.05, *data)
     gapa(
         "fit",

@@ -86,7 +86,8 @@ class ReportWriter(Callback):
         path = self._target.with_stem(self._target.stem + suffix)
         with writing(path), atomic_write(path) as scratch:
             scratch.write_text(page.html(), encoding="utf-8")
-        rank_zero_info(f"\n{page.verdict.text} {page.findings[0].text}\nWrote the report to {path}")
+        reason = next(finding.text for finding in page.findings if finding.grade == page.verdict.grade)
+        rank_zero_info(f"\n{page.verdict.text} {reason}\nWrote the report to {path}")
         for number, section in enumerate(page.sections):
             # The user's own names may hold anything, and some loggers make files of these.
             folder = f"report{suffix}/" + (f"output_{number}/" if len(page.sections) > 1 else "")

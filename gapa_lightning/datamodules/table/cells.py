@@ -32,6 +32,8 @@ _EPOCH = pd.Timestamp(0)
 
 
 def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    if pa.types.is_timestamp(cells.type) or pa.types.is_time(cells.type):
+        return pc.replace_substring_regex(cells.cast(pa.string()), r"\.0+($|[-+Z])", r"\1")
     try:
         return cells.cast(pa.string())
     except pa.ArrowException:

@@ -48,7 +48,7 @@ def learn_encoding(
     if not inputs:
         reasons = "".join(f" {quoted(name)}: {reason}." for name, reason in dropped[:5])
         raise GAPAError(f"{source} has no column to predict from.{reasons} Add one, or check `separator`.")
-    dates = [column.name for column in inputs if column.kind == "date"]
+    dates = [c.name for c in sorted(inputs, key=lambda column: column.centre) if c.kind == "date"]
     gaps = [Column(name, "gap", since=dates[0]) for name in dates[1:]]
     inputs += [_fit_number(gap, v, options) for gap in gaps if _varies(v := gap.values(parsed)[train])]
     habits = {"separator": notation.file.separator, **notation.settled}

@@ -1,6 +1,7 @@
 """The DataModule for a user's own table."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -59,12 +60,12 @@ class TableDataModule(LightningDataModule):
         self,
         path: str | Path,
         *,
-        target: str | list[str],
+        target: str | Sequence[str | int],
         task: Literal["regression", "classification"] | None = None,
-        ignore: str | list[str] | None = None,
-        categorical: str | list[str] | None = None,
-        numeric: str | list[str] | None = None,
-        missing: str | list[str] | None = None,
+        ignore: str | Sequence[str | int] | None = None,
+        categorical: str | Sequence[str | int] | None = None,
+        numeric: str | Sequence[str | int] | None = None,
+        missing: str | Sequence[str | int | float] | None = None,
         keep_extremes: bool = False,
         split: Literal["random", "order"] = "random",
         seed: int = 0,
@@ -218,5 +219,5 @@ class TableDataModule(LightningDataModule):
         return self._splits[split]
 
 
-def _names(names: str | list[str] | None) -> list[str]:
+def _names(names: str | Sequence[str | float] | None) -> list[str]:
     return [names] if isinstance(names, str) else [str(name) for name in names or ()]

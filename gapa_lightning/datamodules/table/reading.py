@@ -115,10 +115,10 @@ def _splits(
     sizes = {split: int(mask.sum()) for split, mask in kept.items()}
     shares = ", ".join(f"{size:,} {SPLIT_NAMES[split]}" for split, size in sizes.items())
     lines = [*describe_columns(encoding, chunk, parsed), *file.notes]
-    summary = "\n  ".join([f"Read {len(chunk):,} rows of {file.name}: {shares}.", *lines])
+    summary = "\n  ".join([f"Read {len(chunk):,} rows of {file.path.name}: {shares}.", *lines])
     rank_zero_info(summary)
     for warning in screening.warnings:
-        rank_zero_warn(f"{file.name}: {warning}")
+        rank_zero_warn(f"{file.path.name}: {warning}")
     _check_rows(file, sizes)
     features, y, context = encoding.features(parsed), encoding.target_values(parsed), None
     if (test := kept.get("test")) is not None:
