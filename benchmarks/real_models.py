@@ -58,9 +58,8 @@ def report(name, model, make, batches, alone):
     plan = gapa._calibration.posterior.plan
     print(f"\n{name}: {len(plan.sites)} sites, variance of shape {tuple(prediction.variance.shape)}")
     print(f"  mean equal bit for bit: {torch.equal(prediction.mean, logits(model, inputs))}")
-    print(
-        f"  variance alone against in its batch: {(single.variance / prediction.variance[:1] - 1).abs().max():.1e}"
-    )
+    change = (single.variance / prediction.variance[:1] - 1).abs().max()
+    print(f"  variance alone against in its batch: {change:.1e}")
     print(f"  {passes['gapa']:.2f} forward passes of {seconds * 1000:.0f} ms")
     if plan.layout.wide:
         print(f"  median error in standard deviation: {sketch_error(gapa, inputs):.1%}", flush=True)

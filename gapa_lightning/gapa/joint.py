@@ -99,7 +99,7 @@ class Familiarity(Record):
         return cls(ranked, 3 * float(ordered.median()), edge, max(edge, spread / 2))
 
     def novelty(self, distance: Tensor) -> Tensor:
-        share = torch.searchsorted(self.ranked, distance) / len(self.ranked)
+        share = torch.searchsorted(self.ranked, distance) / self.ranked.shape[0]
         return torch.where(distance.isnan(), distance, share)
 
     def variance(self, distance: Tensor) -> Tensor:

@@ -4,11 +4,19 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.gapa.backbone import borrowed, device_of, fingerprint, module_names, write_counts
+from gapa_lightning.gapa.backbone import (
+    borrowed,
+    device_of,
+    fingerprint,
+    frozen_copy,
+    module_names,
+    write_counts,
+)
 from gapa_lightning.gapa.calibration import Calibration
+from gapa_lightning.gapa.export import export_program
 from gapa_lightning.gapa.plan import trace
 from gapa_lightning.prediction import Prediction
 from gapa_lightning.storage import StrPath, atomic_write, read_torch_file
@@ -46,6 +54,18 @@ class GAPA(nn.Module):
         """Write the calibration, without the model's weights. Read it with `gl.load(path, model)`."""
         with atomic_write(path) as scratch:
             torch.save(self._calibration.stamped(self._fingerprint), scratch)
+
+    def export(self, example: Tensor, *, level: float = 0.9) -> torch.export.ExportedProgram:
+        """A program that runs without this package, on batches of any size, and converts to ONNX.
+
+        It returns a dict of `mean`, `variance`, and either the interval's `lower` and `upper` or `probs`.
+
+        Args:
+            example: A batch of the model's one input.
+            level: The probability of the interval.
+        """
+        # A frozen copy keeps the weights' own gradients out of the graph.
+        return export_program(GAPA(frozen_copy(self.model), self._calibration), example, level)
 
     def train(self, mode: bool = True) -> Self:
         """The model's mode is the user's. Predictions are always made in eval mode."""

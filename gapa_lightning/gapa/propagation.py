@@ -1,6 +1,7 @@
 """From neuron variances to the output: `V = Σ_d (∂output/∂a_d)² v_d`."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ def propagate(trace: Trace, plan: Plan, variances: list[Tensor]) -> Tensor:
 def exact_variance(trace: Trace, sites: list[Site], variances: list[Tensor]) -> Tensor:
     """One backward pass for each output. Examples are independent, so one pass serves the whole batch."""
     output = trace.output
-    outputs = output.shape[1:].numel()
+    outputs = math.prod(output.shape[1:])
     columns = []
     for unit in torch.eye(outputs, dtype=output.dtype, device=output.device):
         gradients = trace.pull_back(sites, unit.view(output.shape[1:]).expand_as(output).contiguous())

@@ -1,0 +1,74 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import gapa_lightning as gl
+from tests.support import loader, mlp
+
+# Runs with the package and torch made unimportable.
+RUNTIME = """
+import sys
+sys.modules["gapa_lightning"] = sys.modules["torch"] = None
+import numpy, onnxruntime
+session = onnxruntime.InferenceSession("gapa.onnx")
+names = [output.name for output in session.get_outputs()]
+for rows in (1, 33):
+    numpy.savez(f"out{rows}.npz", **dict(zip(names, session.run(None, {"x": numpy.load("x.npy")[:rows]}))))
+"""
+
+
+def cnn():
+    return nn.Sequential(
+        *(nn.Conv2d(2, 4, 3, padding=1), nn.ReLU(inplace=True), nn.MaxPool2d(2)),
+        *(nn.Conv2d(4, 4, 3, stride=2, padding=1), nn.BatchNorm2d(4), nn.GELU(), nn.AvgPool2d(2)),
+        *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)),
+    ).eval()
+
+
+@pytest.mark.parametrize(("make", "shape"), [(mlp, (3,)), (cnn, (2, 16, 16))])
+def test_the_program_and_its_onnx_file_predict_as_gapa_does_for_any_batch_size(make, shape):
+    model, x = make(), torch.randn(800, *shape)
+    y = model(x).detach()
+    y = (
+        y + y.abs() * torch.empty_like(y).exponential_()
+        if make is mlp
+        else (5 * y).softmax(1).multinomial(1)[:, 0]
+    )
+    gapa = gl.fit(model, loader(x[:400], y[:400]), loader(x[400:], y[400:]), stored_vectors=30)
+    x = x[:33] * torch.linspace(0.5, 6, 33).reshape(-1, *[1] * len(shape))
+    prediction = gapa(x)
+    expected = {"mean": prediction.mean, "variance": prediction.variance}
+    expected |= (
+        dict(zip(("lower", "upper"), prediction.interval(0.8), strict=True))
+        if make is mlp
+        else {"probs": prediction.probs}
+    )
+    program = gapa.export(x[:1], level=0.8)
+    torch.export.save(program, "gapa.pt2")
+    torch.onnx.export(program, f="gapa.onnx", output_names=list(expected), verbose=False)
+    np.save("x.npy", x.numpy())
+    subprocess.run([sys.executable, "-c", RUNTIME], check=True)
+    loaded = torch.export.load("gapa.pt2").module()
+    for rows in (1, 33):
+        for result in (
+            loaded(x[:rows]),
+            {k: torch.from_numpy(v) for k, v in np.load(f"out{rows}.npz").items()},
+        ):
+            torch.testing.assert_close(
+                result, {k: v[:rows] for k, v in expected.items()}, rtol=1e-3, atol=1e-6
+            )
+    assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_a_model_that_branches_on_its_data_is_refused():
+    class Branching(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x if x.isfinite().all() else x.nan_to_num())
+
+    model, x = Branching(*mlp()), torch.randn(50, 3)
+    with pytest.raises(gl.GAPAError, match="cannot be exported"):
+        gl.fit(model, *[loader(x, x[:, 0])] * 2).export(x)

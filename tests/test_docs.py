@@ -1,0 +1,38 @@
+import re
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parent.parent
+
+
+def examples(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_examples_for_an_existing_project_run_and_do_what_they_say():
+    names = {}
+    for example in examples("docs/existing-project.md"):
+        exec(example, names)
+    x, model = names["x"], names["model"]
+    assert torch.equal(names["prediction"].mean, model(x[:5]))
+    assert names["scores"]["test_gapa_nll"] < names["scores"]["test_gapa_nll_constant"]
+    torch.testing.assert_close(names["gapa"](x).variance, names["callback"].gapa(x).variance)
+
+
+def test_every_message_in_the_troubleshooting_page_is_one_that_the_code_raises():
+    source = "".join(path.read_text() for path in (ROOT / "gapa_lightning").rglob("*.py"))
+    source = re.sub(r"""["']\n\s+f?["']""", "", source)
+    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    messages = [message for row in rows for message in re.findall("`(.*?)`", row)]
+    assert len(messages) > 30
+    assert [message for message in messages if message not in source] == []
+
+
+def test_links_between_pages_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [
+        (page, link) for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    ]
+    assert links
+    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
