@@ -154,6 +154,22 @@ def test_a_table_goes_from_fit_to_a_report_and_to_predictions_without_its_traini
         gapa("predict", "--ckpt_path", checkpoint(1), "--input", "new.xlsx")
 
 
+def test_the_nngp_classifies_a_table(gapa):
+    data = ["--data", "TableDataModule", "--data.path", saved(houses(250)), "--data.target", "town"]
+    gapa("fit", "--model", "NNGPModule", "--model.depth", 1, *data, "--data.ignore", "[rooms, sold]")
+    gapa(
+        "predict",
+        "--ckpt_path",
+        checkpoint(0),
+        "--input",
+        saved(houses(seed=1), "new.csv"),
+        "--output",
+        "o.csv",
+    )
+    out = pd.read_csv("o.csv")
+    assert (out["class"] == out["town"]).mean() > 0.8
+
+
 def test_faults_end_in_one_paragraph(gapa):
     Path("short.ckpt").write_bytes((ROOT / "tests/formats/backbone_v1.ckpt").read_bytes()[:900])
     job = ["--model", "BackboneModule", "--data", "ToyDataModule"]

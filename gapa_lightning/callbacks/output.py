@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from gapa_lightning.datamodules.table.cells import as_text, is_number_type
+from gapa_lightning.datamodules.table.cells import as_text
 from gapa_lightning.datamodules.table.datasets import OwnRows
 from gapa_lightning.datamodules.table.options import name_key
 from gapa_lightning.errors import GAPAError
@@ -105,10 +105,12 @@ def _class_columns(prediction: ClassPrediction, classes: list[str] | None, level
 
 def for_spreadsheets(table: pa.Table) -> pa.Table:
     """With an apostrophe before each name and cell that a spreadsheet would take for a formula."""
-    columns = [
-        column if is_number_type(column.type) else _defused(as_text(column)) for column in table.columns
-    ]
+    columns = [column if _is_plain(column.type) else _defused(as_text(column)) for column in table.columns]
     return pa.table(columns, _defused(pa.chunked_array([table.column_names])).to_pylist())
+
+
+def _is_plain(kind: pa.DataType) -> bool:
+    return pa.types.is_floating(kind) or pa.types.is_integer(kind)
 
 
 def _defused(text: pa.ChunkedArray) -> pa.ChunkedArray:

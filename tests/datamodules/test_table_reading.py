@@ -186,6 +186,12 @@ def test_two_dates_also_give_the_hours_between_them():
     np.testing.assert_allclose(x[:, -1], TABLE["rooms"] * 1.5, rtol=1e-6)
 
 
+@pytest.mark.parametrize("unit", ["s", "ns"])
+def test_a_duration_is_in_seconds_whatever_the_file_counts_in(unit):
+    table = TABLE[["price"]].assign(wait=pd.to_timedelta(TABLE["rooms"], "min").dt.as_unit(unit))
+    assert read(saved(table, "a.parquet"))[0][:, 0].tolist() == (60 * TABLE["rooms"]).tolist()
+
+
 def test_labels_and_zeros_and_ones_are_classes_and_other_whole_numbers_ask():
     data = TableDataModule(saved(TABLE.assign(big=(TABLE["area"] > 99) * 1)), target="Town", split="order")
     assert data.classes == ["New York", "Oslo", "Zürich"]

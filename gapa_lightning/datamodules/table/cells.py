@@ -31,11 +31,19 @@ _TIMES = ("%H:%M:%S", "%H:%M", "%I:%M:%S%p", "%I:%M%p")
 _EPOCH = pd.Timestamp(0)
 
 
+def _in_seconds(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Durations as seconds, since two files may count them in different units. Other cells stay."""
+    if not pa.types.is_duration(cells.type):
+        return cells
+    ticks = {"s": 1.0, "ms": 1e3, "us": 1e6, "ns": 1e9}[cells.type.unit]
+    return pc.divide(cells.cast(pa.int64()).cast(pa.float64(), safe=False), ticks)
+
+
 def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_timestamp(cells.type) or pa.types.is_time(cells.type):
         return pc.replace_substring_regex(cells.cast(pa.string()), r"\.0+($|[-+Z])", r"\1")
     try:
-        return cells.cast(pa.string())
+        return _in_seconds(cells).cast(pa.string())
     except pa.ArrowException:
         # Lists, structs and raw bytes.
         return pa.chunked_array([[None if c is None else str(c) for c in cells.to_pylist()]], pa.string())
@@ -58,7 +66,10 @@ def labels(cells: pa.ChunkedArray, missing: Sequence[str]) -> pa.ChunkedArray:
 
 
 def is_number_type(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
+    types = pa.types
+    return (
+        types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind) or types.is_duration(kind)
+    )
 
 
 def is_date_type(kind: pa.DataType) -> bool:
@@ -67,7 +78,7 @@ def is_date_type(kind: pa.DataType) -> bool:
 
 def stored_numbers(cells: pa.ChunkedArray, missing: Sequence[str]) -> np.ndarray:
     """The values of a column that the file itself types as numbers."""
-    values = cells.cast(pa.float64(), safe=False).to_numpy()
+    values = _in_seconds(cells).cast(pa.float64(), safe=False).to_numpy()
     markers = [float(marker) for marker in missing if re.fullmatch(r"-?(\d+\.?\d*|inf)", marker)]
     return np.where(np.isin(values, markers), np.nan, values)
 

@@ -48,7 +48,10 @@ def learn_encoding(
     if not inputs:
         reasons = "".join(f" {quoted(name)}: {reason}." for name, reason in dropped[:5])
         raise GAPAError(f"{source} has no column to predict from.{reasons} Add one, or check `separator`.")
-    dates = [c.name for c in sorted(inputs, key=lambda column: column.centre) if c.kind == "date"]
+    # A time of day alone falls on day 0, and has no distance from a date.
+    dates = [
+        c.name for c in sorted(inputs, key=lambda c: c.centre) if c.kind == "date" and not 0 <= c.centre < 1
+    ]
     gaps = [Column(name, "gap", since=dates[0]) for name in dates[1:]]
     inputs += [_fit_number(gap, v, options) for gap in gaps if _varies(v := gap.values(parsed)[train])]
     habits = {"separator": notation.file.separator, **notation.settled}
