@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# The laplace extra without torchvision, which it declares but the tests do not need.
+LAPLACE := laplace-torch curvlinops-for-pytorch backpack-for-pytorch einconv einops opt_einsum unfoldNd
 
 .PHONY: test demo
 
@@ -19,4 +21,5 @@ $(BIN)/python:
 # Written last, so that an interrupted installation is tried again.
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -c constraints.txt -e '.[dev]'
+	$(BIN)/python -m pip install -c constraints.txt --no-deps $(LAPLACE)
 	touch $@

@@ -6,6 +6,7 @@ from gapa_lightning.fit import fit
 from gapa_lightning.gapa.model import GAPA, load
 from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.gapa import GAPAModule
+from gapa_lightning.modules.laplace import LaplaceModule
 from gapa_lightning.modules.nngp import NNGPModule
 from gapa_lightning.nngp.kernel import NNGPKernel
 from gapa_lightning.nngp.model import NNGP
@@ -19,6 +20,7 @@ __all__ = [
     "GAPACallback",
     "GAPAError",
     "GAPAModule",
+    "LaplaceModule",
     "NNGPKernel",
     "NNGPModule",
     "RegressionPrediction",

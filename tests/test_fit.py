@@ -244,3 +244,20 @@ def test_a_gpu_fit_loads_on_the_cpu_and_predicts_without_a_synchronisation(model
         gapa(on_gpu).interval(0.9)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@METHODS
+@pytest.mark.parametrize("task", ["regression", "classification"])
+def test_a_network_that_ignores_its_input_gets_the_constant(method, task):
+    model, x = mlp(outputs=2), torch.randn(900, 3)
+    nn.init.zeros_(model[4].weight)
+    y = (
+        model(x).detach() + torch.empty(900, 2).exponential_() - 1
+        if task == "regression"
+        else torch.randint(2, (900,))
+    )
+    prediction = gl.fit(
+        model, loader(x[:300], y[:300]), loader(x[300:], y[300:]), method=method, joint=False
+    )(x)
+    assert prediction.epistemic.max() == 0
+    assert NLL()(prediction, y) <= NLL()(prediction.baseline, y) + 1e-4

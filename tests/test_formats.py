@@ -51,3 +51,11 @@ def test_a_config_of_version_1(monkeypatch):
     main()
     scores = pd.read_csv("lightning_logs/version_0/metrics.csv")
     assert scores["test_nll"].item() == pytest.approx(EXPECTED["test_nll"], abs=1e-3)
+
+
+def test_a_laplace_checkpoint_of_version_1():
+    backbone = mlp(inputs=1, width=4)
+    module = gl.LaplaceModule.load_from_checkpoint(FORMATS / "laplace_v1.ckpt", "cpu", backbone=backbone)
+    assert module(X).variance.flatten().tolist() == pytest.approx(
+        [0.13871443271636963, 0.0309691671282053, 0.03947856277227402, 0.2802259624004364], rel=1e-3
+    )

@@ -37,7 +37,7 @@ class Rows:
     propagated: Tensor
     distance: Tensor
 
-    def __getitem__(self, rows: Tensor) -> "Rows":
+    def __getitem__(self, rows: Tensor | slice) -> "Rows":
         return Rows(self.output[rows], self.target[rows], self.propagated[rows], self.distance[rows])
 
 

@@ -24,8 +24,8 @@ def fit_variance_weights(terms: Tensor, squared_residuals: Tensor, offset: Tenso
     `terms` is `(terms, rows, channels)` and its first is the constant 1. The others are `(rows, channels)`.
     """
     # With unit means the steps are the same in any units.
-    sizes, unit = terms.mean(1, keepdim=True).clamp_min(1e-300), squared_residuals.mean(0)
-    basis = (terms / sizes).permute(2, 0, 1).contiguous()
+    inverse, unit = _inverse(terms.mean(1)), squared_residuals.mean(0)
+    basis = (terms * inverse[:, None]).permute(2, 0, 1).contiguous()
     squares, offset = (squared_residuals / unit).T[:, None], (offset / unit).T[:, None]
     weights = basis.new_full((len(basis), 1, len(terms)), 1 / len(terms))
     for _ in range(VARIANCE_STEPS):
@@ -33,7 +33,7 @@ def fit_variance_weights(terms: Tensor, squared_residuals: Tensor, offset: Tenso
         precision = torch.baddbmm(offset, weights, basis).reciprocal_()
         weights *= (squares * precision.square() @ basis.mT) / (precision @ basis.mT).clamp_min(1e-300)
         weights[..., 0].clamp_(min=1e-6)
-    return weights[:, 0].T * unit / sizes[:, 0]
+    return weights[:, 0].T * unit * inverse
 
 
 def refit_variance_weights(
@@ -41,9 +41,9 @@ def refit_variance_weights(
 ) -> Tensor:
     """`θ` again, by the NLL under `law`, starting from `weights`. The rows are in random order."""
     rows = max(256, REFITTED_VALUES // residuals.shape[1])
-    sizes = terms.mean(1).clamp_min(1e-300)
+    sizes = terms.mean(1)
     unit = (weights * sizes).sum(0)
-    basis = terms[:, :rows] / sizes[:, None]
+    basis = terms[:, :rows] * _inverse(sizes)[:, None]
     residuals, offset = residuals[:rows] / unit.sqrt(), offset[:rows] / unit
 
     def loss(log_shares: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def refit_variance_weights(
 
     # A share that starts at zero would get no gradient.
     start = (weights * sizes / unit + 0.02).log()
-    return minimise(loss, start, steps=25).clamp(-14, 14).exp() * unit / sizes
+    return minimise(loss, start, steps=25).clamp(-14, 14).exp() * unit * _inverse(sizes)
 
 
 def class_nll(logits: Tensor, labels: Tensor, binary: bool, smoothing: float = 0.0) -> Tensor:
@@ -68,8 +68,8 @@ def fit_temperature_weights(
 ) -> Tensor:
     """`θ > 0`, `(terms,)`, that minimises the NLL of `logits / √(Σ θ·terms + offset)`."""
     count = int((labels != IGNORED).sum())
-    sizes = terms.flatten(1).mean(1).clamp_min(1e-300)
-    basis = (terms / sizes[:, None, None]).movedim(0, -1)
+    inverse = _inverse(terms.flatten(1).mean(1))
+    basis = (terms * inverse[:, None, None]).movedim(0, -1)
 
     def loss(log_weights: Tensor) -> Tensor:
         temperature = (basis @ log_weights.clamp(-20, 20).exp() + offset).sqrt()
@@ -77,4 +77,9 @@ def fit_temperature_weights(
         return class_nll(logits / temperature, labels, binary, smoothing=1 / (count + 2)).sum() / count
 
     start = basis.new_full((len(terms),), -math.log(len(terms)))
-    return minimise(loss, start, steps=50).clamp(-20, 20).exp() / sizes
+    return minimise(loss, start, steps=50).clamp(-20, 20).exp() * inverse
+
+
+def _inverse(sizes: Tensor) -> Tensor:
+    """A term that is zero throughout, as behind a dead layer, says nothing and gets no weight."""
+    return torch.where(sizes > 1e-30, 1 / sizes, 0)

@@ -47,7 +47,8 @@ class Search:
         rows, task = _checked_rows(model, free, val), plan.layout.task
         head = fit_scales(task, rows, None)
         # Each term starts with half of the variance, since a weight near zero would pass on no gradient.
-        propagated = rows.propagated.mean(0).reshape(head.baseline.numel(), -1).mean(1).clamp_min(1e-30)
+        propagated = rows.propagated.mean(0).reshape(head.baseline.numel(), -1).mean(1)
+        propagated = torch.where(propagated > 1e-30, propagated, 1)
         halves = torch.stack([head.baseline.flatten(), head.baseline.flatten() / propagated]) / 2
         return cls(VariationalPosterior(free, halves.to(device_of(model))), free, validation_nll(task, rows))
 

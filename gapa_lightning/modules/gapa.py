@@ -85,9 +85,6 @@ class GAPAModule(FrozenBackboneModule):
         backbone, unpack = None, None
         backbone_checkpoint = None if backbone_checkpoint is None else str(backbone_checkpoint)
         self.save_hyperparameters()
-        # The real parameters take their shapes from the data, after DDP has wrapped the module and the
-        # precision plugin has cast it. They live in the search, and this one satisfies DDP.
-        self.anchor = nn.Parameter(torch.zeros(()))
         self._search: Search | None = None
         self._val: Reader | None = None
         # A list keeps the GAPA, and so a second name for the backbone, out of the state dict.

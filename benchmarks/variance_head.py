@@ -1,0 +1,55 @@
+"""The other thing that users would do: train a small network to predict the variance from the last features."""
+
+import copy
+
+import torch
+from torch import nn
+
+from gapa_lightning.conformal import is_reserved
+from gapa_lightning.gapa.head import Rows, row_nll, validation_nll
+
+STEPS, BATCH, CHECK_EVERY = 3000, 512, 200
+
+
+def fit_variance_head(model, data, task):
+    """A function from inputs to an uncalibrated variance, stopped early on the unreserved validation rows."""
+
+    @torch.no_grad()
+    def run(x):
+        features = []
+        with model.network.output.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
+            return model(x), features[0]
+
+    (x, y), (val_x, val_y) = data.splits["train"], data.splits["val"]
+    kept = (~is_reserved(torch.arange(len(val_x)))).nonzero()[:, 0]
+    kept = kept[torch.randperm(len(kept))[:25_000]]
+    (val_output, val_features), val_y = run(val_x[kept]), val_y[kept].reshape(len(kept), -1)
+    unit = (val_y - val_output).square().mean(0) if task == "regression" else 1
+    head = nn.Sequential(nn.Linear(val_features.shape[1], 64), nn.ReLU(), nn.Linear(64, val_output.shape[1]))
+
+    def variance(head, hidden):
+        return unit * head(hidden).clamp(-12, 12).exp()
+
+    optimiser = torch.optim.Adam(head.parameters(), 3e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)
+    best, lowest = None, torch.inf
+    for step in range(1, STEPS + 1):
+        rows = torch.randint(len(x), (BATCH,))
+        output, hidden = run(x[rows])
+        optimiser.zero_grad()
+        row_nll(task, output, y[rows].reshape(BATCH, -1), variance(head, hidden)).mean().backward()
+        optimiser.step()
+        schedule.step()
+        if step % CHECK_EVERY == 0:
+            checked = Rows(
+                val_output, val_y, variance(head, val_features).detach(), torch.zeros(len(kept), 1)
+            )
+            if (score := float(validation_nll(task, checked).mean())) < lowest:
+                best, lowest = copy.deepcopy(head), score
+
+    @torch.no_grad()
+    def predict(x):
+        output, hidden = run(x)
+        return output, variance(best, hidden)
+
+    return predict

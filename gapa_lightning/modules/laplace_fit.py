@@ -1,0 +1,126 @@
+"""laplace-torch's approximations, tuned on validation data and calibrated as GAPA is."""
+
+import copy
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.gapa.head import Rows, validation_nll
+from gapa_lightning.gapa.outputs import select_output
+from gapa_lightning.records import Record
+
+METHODS: dict[str, dict[str, Any]] = {
+    "diag": {"subset_of_weights": "all", "hessian_structure": "diag"},
+    "kfac": {"subset_of_weights": "all", "hessian_structure": "kron"},
+    "last_layer": {"subset_of_weights": "last_layer", "hessian_structure": "full"},
+    "last_layer_kfac": {"subset_of_weights": "last_layer", "hessian_structure": "kron"},
+    "ella": {"subset_of_weights": "all", "hessian_structure": "gp", "functional_approximation": "nystrom"},
+    "valla": {
+        "subset_of_weights": "all",
+        "hessian_structure": "gp",
+        "functional_approximation": "variational",
+    },
+}
+PRIOR_PRECISIONS = [10.0**power for power in range(-2, 7)]
+TUNING_ROWS = 2048
+# A Jacobian over all weights has this many values at most, which bounds the rows of a batch.
+JACOBIAN_VALUES = 2**24
+ELLA_ROWS, ELLA_EIGENVALUES = 500, 20
+VALLA_BATCH, VALLA_ROUND, VALLA_PATIENCE, VALLA_LEARNING_RATE = 100, 50, 5, 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class Units(Record):
+    """laplace-torch's defaults, and VaLLA's step size, assume inputs and noise of size 1."""
+
+    input_mean: Tensor
+    input_scale: Tensor
+    noise: Tensor
+
+
+class _InUnits(nn.Module):
+    def __init__(self, model: nn.Module, units: Units, output: int | str | None) -> None:
+        super().__init__()
+        self.model, self.units, self.output = copy.deepcopy(model).requires_grad_(), units, output
+
+    def forward(self, z: Tensor) -> Tensor:
+        result = select_output(self.model(z * self.units.input_scale + self.units.input_mean), self.output)
+        return result.reshape(z.shape[0], -1) / self.units.noise
+
+
+class Approximation:
+    """One laplace-torch estimator around its own copy of the network."""
+
+    def __init__(
+        self, model: nn.Module, method: str, task: str, units: Units, output: int | str | None, points: int
+    ) -> None:
+        self.method, self.task, self.units = method, task, units
+        settings = {
+            "ella": {"subsample_size": points, "n_eigenvalues": min(points, ELLA_EIGENVALUES)},
+            "valla": {"inducing_locations": "kmeans", "num_inducing": points},
+        }.get(method, {})
+        network = _InUnits(model, units, output).eval()
+        self.estimator = import_laplace().Laplace(network, task, **METHODS[method], **settings)  # type: ignore[arg-type]
+        weights = sum(parameter.numel() for parameter in model.parameters())
+        self.rows = (
+            1024 if "last_layer" in method else max(1, JACOBIAN_VALUES // (weights * len(units.noise)))
+        )
+
+    def variance(self, x: Tensor) -> Tensor:
+        """The variance of the linearised network, `(batch, outputs)`, up to the factor θ₁."""
+        # The public call gives a classifier's probabilities, not the variances of its logits.
+        parts = [self.estimator._glm_predictive_marginals(z)[1] for z in self._scaled(x).split(self.rows)]
+        return torch.cat(parts).detach().clamp_min(0) * self.units.noise.square()
+
+    def fit(self, x: Tensor, y: Tensor, val_x: Tensor, val: Rows, seconds: float | None) -> None:
+        """`y` is `(rows, outputs)`, or `(rows, 1)` for classes. `val` is in random order."""
+        y = y / self.units.noise if self.task == "regression" else y[:, 0]
+        data, val_x, val = TensorDataset(self._scaled(x), y), val_x[:TUNING_ROWS], val[:TUNING_ROWS]
+
+        def score() -> float:
+            rows = Rows(val.output, val.target, self.variance(val_x).cpu(), val.distance)
+            return float(validation_nll(self.task, rows).mean().nan_to_num(torch.inf))
+
+        if self.method == "valla":
+            self._train_valla(DataLoader(data, VALLA_BATCH, shuffle=True), score, seconds)
+            return
+        self.estimator.fit(DataLoader(data, 1024 if "kfac" in self.method else self.rows))
+        # The noise enters the variance only through its product with the prior precision and as a factor,
+        # so this grid and the θ that `score` refits tune both.
+        scores = {}
+        for precision in PRIOR_PRECISIONS:
+            try:
+                self.estimator.prior_precision = precision
+                scores[precision] = score()
+            except torch.linalg.LinAlgError:
+                continue
+        self.estimator.prior_precision = min(scores, key=scores.__getitem__)
+
+    def _train_valla(self, loader: DataLoader, score: Any, seconds: float | None) -> None:
+        """VaLLA learns its own noise and prior. It stops early, or at the end of the round that is too late."""
+        end = time.monotonic() + (torch.inf if seconds is None else seconds)
+        best, lowest, misses = None, torch.inf, 0
+        while best is None or (misses < VALLA_PATIENCE and time.monotonic() < end):
+            self.estimator.fit(loader, iterations=VALLA_ROUND, lr=VALLA_LEARNING_RATE, override=best is None)
+            misses += 1
+            if (current := score()) < lowest or best is None:
+                best, lowest, misses = self.estimator.state_dict(), current, 0
+        self.estimator.load_state_dict(best)
+
+    def _scaled(self, x: Tensor) -> Tensor:
+        return (x - self.units.input_mean) / self.units.input_scale
+
+
+def import_laplace() -> Any:
+    try:
+        import laplace
+    except ImportError as error:
+        raise GAPAError(
+            'LaplaceModule needs laplace-torch. In a clone, run pip install ".[laplace]".'
+        ) from error
+    return laplace
