@@ -14,7 +14,7 @@ from gapa_lightning.nngp.cholesky import STRIP
 from gapa_lightning.ranks import Ranks
 
 # Rows that are predicted together.
-CHUNK = 2048
+CHUNK = 1024
 GIB = 2**30
 # The limit, the usage and the name of the reclaimable part of the usage, in cgroup versions 2 and 1.
 CGROUPS = (

@@ -96,7 +96,7 @@ def _moments(columns: Tensor, measured: bool) -> tuple[Tensor, Tensor]:
 def finite_rows(values: Any, what: str) -> Tensor:
     """A tensor or array with a row for each example."""
     try:
-        values = values.detach() if isinstance(values, Tensor) else torch.tensor(np.asarray(values))
+        values = values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, None, "CW"))
     except (TypeError, ValueError) as error:
         raise GAPAError(f"The {what} are not an array of numbers. Pass a tensor or a numpy array.") from error
     if values.ndim == 0:
@@ -106,7 +106,7 @@ def finite_rows(values: Any, what: str) -> Tensor:
         raise GAPAError(
             f"The {what} hold NaN or infinity in row {row}, counting from 0. Remove or fill those values."
         )
-    return values
+    return values.detach()
 
 
 def finite_pair(x: Any, y: Any, what: str, fewest: int) -> tuple[Tensor, Tensor]:

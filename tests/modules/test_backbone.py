@@ -245,3 +245,31 @@ def test_inputs_that_the_network_cannot_take_are_explained():
 def test_impossible_options_are_named(options):
     with pytest.raises(GAPAError, match=next(iter(options))):
         BackboneModule(**options)
+
+
+def started(module, x, y):
+    """The module as it is built, before any weight has moved."""
+    trainer(max_epochs=0).fit(module, DataLoader(TensorDataset(x, y), batch_size=32))
+    return module
+
+
+def test_images_share_one_mean_and_scale_so_a_nearly_blank_pixel_is_not_magnified():
+    x = torch.rand(100, 1, 3, 3)
+    x[:, 0, 0, 0] = 1e-3 * (torch.arange(100) == 0)
+    module = started(small(), x, torch.arange(100) % 2)
+    torch.testing.assert_close(module.input_mean, x.mean().expand(9))
+    torch.testing.assert_close(module.input_scale, x.std(correction=0).expand(9))
+
+
+def test_weights_and_biases_start_with_the_variances_asked_for():
+    module = BackboneModule(depth=2, width=1000, weight_variance=3.0, bias_variance=0.2)
+    network = started(module, torch.randn(20, 50), torch.randn(20)).network
+    for layer in (network.linear1, network.linear2):
+        assert layer.weight.var().item() * layer.in_features == pytest.approx(3.0, rel=0.03)
+        assert layer.bias.var().item() == pytest.approx(0.2, rel=0.15)
+
+
+def test_the_mse_loss_fits_centred_one_hot_targets():
+    x, module = torch.eye(4), BackboneModule(depth=1, width=32, class_loss="mse", learning_rate=0.03)
+    trainer(max_steps=100).fit(module, DataLoader(TensorDataset(x, torch.arange(4)), batch_size=4))
+    torch.testing.assert_close(module(x), x - 0.25, atol=0.02, rtol=0)

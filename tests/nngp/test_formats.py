@@ -1,0 +1,41 @@
+"""Files written by released versions, which every later version must open. Never regenerate them."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import gapa_lightning as gl
+
+FORMATS = Path(__file__).parents[1] / "formats"
+EXPECTED = json.loads((FORMATS / "nngp_v1.json").read_text())
+X = torch.tensor([[-1.0, 0.5], [0.2, 0.1], [6.0, -4.0]])
+
+
+def assert_as_stored(values, name):
+    for field, value in values.items():
+        assert value.flatten().tolist() == pytest.approx(EXPECTED[name][field], rel=1e-7), field
+
+
+def test_a_checkpoint_of_version_1():
+    path = FORMATS / "nngp_v1.ckpt"
+    p = gl.NNGPModule.load_from_checkpoint(path, map_location="cpu", weights_only=True)(X)
+    assert_as_stored(
+        {"mean": p.mean, "variance": p.variance, "upper": p.interval(0.8, True)[1]}, "checkpoint"
+    )
+
+
+def test_a_saved_gp_of_version_1():
+    p = gl.NNGP.load(FORMATS / "nngp_v1.pt")(X)
+    assert_as_stored({"probs": p.probs, "variance": p.variance, "novelty": p.novelty}, "gp")
+
+
+def test_a_newer_version_and_another_kind_of_file_are_refused():
+    content = torch.load(FORMATS / "nngp_v1.pt", weights_only=True)
+    content["gapa_lightning"]["version"] = 2
+    torch.save(content, "newer.pt")
+    with pytest.raises(gl.GAPAError, match="Upgrade"):
+        gl.NNGP.load("newer.pt")
+    with pytest.raises(gl.GAPAError, match="does not hold an NNGP"):
+        gl.NNGP.load(FORMATS / "backbone_v1.ckpt")
