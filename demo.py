@@ -23,7 +23,7 @@ def gapa(command: str, folder: Path, *args: str) -> Path:
 
 
 def fit_and_test(folder: Path, *args: str) -> tuple[Path, "pd.Series[float]"]:
-    run = gapa("fit", folder, *args, "--data", "FlightsDataModule", "--trainer.devices", "1")
+    run = gapa("fit", folder, *args, "--data", "FlightsDataModule", "--trainer.accelerator", "cpu")
     checkpoint = next(run.glob("checkpoints/*.ckpt"))
     test = gapa("test", folder / "test", "--config", str(run / "config.yaml"), "--ckpt_path", str(checkpoint))
     return checkpoint, pd.read_csv(test / "metrics.csv").iloc[-1]

@@ -1,4 +1,4 @@
-"""The other thing that users would do: train a small network to predict the variance from the last features."""
+"""The usual alternative: a small network that predicts the variance from the last features."""
 
 import copy
 

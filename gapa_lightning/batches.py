@@ -79,6 +79,7 @@ class Reader:
         name: What messages call this data.
         prepare: Turns a raw batch and its loader's index into inputs and a target on the model's device.
         limit: At most this many batches of each loader for each rank, or this share of them.
+        endless: The limit for a loader that has no length, where `limit` sets none.
     """
 
     def __init__(
@@ -89,11 +90,15 @@ class Reader:
         ranks: Ranks,
         *,
         limit: int | float = 1.0,
+        endless: int | None = None,
         progress: bool = False,
     ) -> None:
         self.name, self.prepare, self.ranks, self.progress = name, prepare, ranks, progress
+        unlimited = isinstance(limit, float)
         self.sources = [
-            (_Indexed if _is_indexed(loader) else _Streamed)(self, loader, index, limit)
+            _Indexed(self, loader, index, limit)
+            if _is_indexed(loader)
+            else _Streamed(self, loader, index, endless if unlimited and _has_no_length(loader) else limit)
             for index, loader in enumerate(loaders)
         ]
 
@@ -118,7 +123,24 @@ def _is_indexed(loader: Any) -> bool:
         and type(loader).__iter__ is DataLoader.__iter__
         and not isinstance(loader.dataset, IterableDataset)
         and loader.batch_sampler is not None
+        and not _has_no_length(loader)
     )
+
+
+def _has_no_length(loader: Any) -> bool:
+    try:
+        len(loader)
+    except (TypeError, NotImplementedError):
+        return True
+    return False
+
+
+def check_rereadable(name: str, loader: Any) -> None:
+    if isinstance(loader, Iterator | Tensor) or not isinstance(loader, Iterable):
+        raise GAPAError(
+            f"The {name} data is a {type(loader).__name__}, not batches that can be read more than once. "
+            "Pass a DataLoader or a list of (inputs, target) batches."
+        )
 
 
 def _batch_count(limit: int | float, available: int, ranks: Ranks) -> int:
@@ -192,17 +214,13 @@ class _Streamed:
 
     size: int | None = None
 
-    def __init__(self, reader: Reader, loader: Iterable[Any], index: int, limit: int | float) -> None:
-        if isinstance(loader, Iterator | Tensor) or not isinstance(loader, Iterable):
-            raise GAPAError(
-                f"The {reader.name} data is a {type(loader).__name__}, not batches that can be read more "
-                "than once. Pass a DataLoader or a list of (inputs, target) batches."
-            )
+    def __init__(self, reader: Reader, loader: Iterable[Any], index: int, limit: int | float | None) -> None:
+        check_rereadable(reader.name, loader)
         self.reader, self.loader, self.index = reader, loader, index
         self.shared = reader.ranks.size == 1 or len(set(reader.ranks.gather(self._digest))) == 1
         ranks = reader.ranks if self.shared else Ranks()
         self.stop: int | None = limit * ranks.size if isinstance(limit, int) else None
-        if limit < 1:
+        if isinstance(limit, float) and limit < 1:
             self.stop = _batch_count(limit, len(loader), ranks)  # type: ignore[arg-type]
 
     def _digest(self) -> str:

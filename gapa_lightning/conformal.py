@@ -50,4 +50,6 @@ class Conformal(Record):
                 f"{math.ceil(needed / RESERVED_SHARE) + 4} validation rows or more, or ask for a lower level."
             )
         rows = (~self.scores.isnan()).sum(-1, keepdim=True, dtype=torch.float64)
-        return self.scores.gather(-1, ((rows + 1) * level).ceil().long() - 1)[..., 0]
+        score = self.scores.gather(-1, ((rows + 1) * level).ceil().long() - 1)[..., 0]
+        # Repeated inputs tie with the threshold, and rounding must not drop the whole group.
+        return score * (1 + 1e-4) + 5e-7

@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, Literal
 
 import torch
@@ -24,7 +25,13 @@ from gapa_lightning.gapa.model import GAPA
 from gapa_lightning.gapa.options import Options, check_choice
 from gapa_lightning.modules.gapa import GAPAModule
 from gapa_lightning.ranks import Ranks
+from gapa_lightning.trainer.data import attached, check_device, validating
 from gapa_lightning.unpacking import Inputs, Unpack, Unpacker, check_forward
+
+# What batch hooks see in place of a Trainer, when they ask it whether to augment.
+_VALIDATING = SimpleNamespace(
+    training=False, validating=True, testing=False, predicting=False, sanity_checking=False
+)
 
 
 def fit(
@@ -74,6 +81,7 @@ def fit(
     if not isinstance(model, nn.Module):
         raise GAPAError(f"The model is a {type(model).__name__}. Pass a trained torch.nn.Module.")
     check_forward(model)
+    check_device(device_of(model))
     if not as_loaders(val_loader):
         raise no_validation_error()
     with torch.inference_mode(False):
@@ -96,8 +104,11 @@ def _reader(name: str, loaders: Any, model: nn.Module, options: Options) -> Read
     def prepare(batch: Any, loader: int) -> tuple[Inputs, Tensor]:
         if not isinstance(model, LightningModule):
             return unpacker(move_data_to_device(batch, device))
-        batch = model.transfer_batch_to_device(model.on_before_batch_transfer(batch, loader), device, loader)
-        return unpacker(model.on_after_batch_transfer(batch, loader))
+        with validating(model._trainer) if model._trainer else attached(model, _VALIDATING):
+            batch = model.transfer_batch_to_device(
+                model.on_before_batch_transfer(batch, loader), device, loader
+            )
+            return unpacker(model.on_after_batch_transfer(batch, loader))
 
     return Reader(name, as_loaders(loaders), prepare, Ranks(), progress=sys.stderr.isatty())
 

@@ -36,6 +36,11 @@ class _Mean(Metric):
 
     def update(self, prediction: Prediction, target: Tensor) -> None:
         values = self._values(prediction, target).reshape(-1, *self.total.shape)
+        if (
+            isinstance(prediction, RegressionPrediction)
+            and (known := prediction._labelled(target)) is not None
+        ):
+            values = values[known.flatten()]
         self.total += values.sum(0, dtype=torch.float64)
         self.count += len(values)
 

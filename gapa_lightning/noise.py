@@ -97,10 +97,13 @@ def fit_noise_law(z: Tensor) -> tuple[NoiseLaw, Tensor]:
     best[2] = 1
     best_bic = best.new_full((len(bins[0]),), math.inf)
     for components in range(1, MAX_COMPONENTS + 1):
-        mixture, log_likelihood = _fit_mixture(*bins, components)
-        bic = (3 * components - 2) * math.log(rows) - 2 * log_likelihood
-        better = bic < best_bic
-        if not better.any():
+        # Nested components suit heavy tails. Where they stall, components side by side find several modes.
+        for side_by_side in (False, True):
+            mixture, log_likelihood = _fit_mixture(*bins, components, side_by_side)
+            bic = (3 * components - 2) * math.log(rows) - 2 * log_likelihood
+            if (better := bic < best_bic).any():
+                break
+        else:
             break
         best[:, better, :components] = mixture[:, better]
         best_bic = torch.where(better, bic, best_bic)
@@ -130,7 +133,9 @@ def _binned(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return means, variances, counts.to(z.dtype)
 
 
-def _fit_mixture(z: Tensor, spread: Tensor, counts: Tensor, components: int) -> tuple[Tensor, Tensor]:
+def _fit_mixture(
+    z: Tensor, spread: Tensor, counts: Tensor, components: int, side_by_side: bool
+) -> tuple[Tensor, Tensor]:
     """Weights, means and variances `(3, outputs, components)` for binned values, and the log likelihood."""
     share = counts / counts.sum()
     second_moment = ((z.square() + spread) @ share).clamp_min(1e-12)[:, None]
@@ -162,5 +167,7 @@ def _fit_mixture(z: Tensor, spread: Tensor, counts: Tensor, components: int) -> 
     else:
         start = z.new_zeros(3, len(z), components)
         start[2] = torch.linspace(-1, 1, components)
+        if side_by_side:
+            start[1, :, :-1], start[2, :, :-1] = torch.linspace(-1.5, 1.5, components - 1), -1
         fitted = mixture(minimise(loss, start, steps=150))
     return fitted, log_likelihood(fitted)

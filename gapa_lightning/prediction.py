@@ -71,6 +71,8 @@ class RegressionPrediction(Prediction):
     """A distribution for each output, with this mean and variance and the shape of the noise law."""
 
     _noise: NoiseLaw | None = field(default=None, repr=False, kw_only=True)
+    # Whether the output runs along tokens or pixels.
+    _positional: bool = field(default=False, repr=False, kw_only=True)
 
     @property
     def std(self) -> Tensor:
@@ -80,7 +82,9 @@ class RegressionPrediction(Prediction):
     def baseline(self) -> "RegressionPrediction":
         """The same mean with a constant Gaussian variance, fitted on validation rows."""
         variance = self._fitted_constant().expand_as(self.variance)
-        return RegressionPrediction(self.mean, variance, torch.zeros_like(variance))
+        return RegressionPrediction(
+            self.mean, variance, torch.zeros_like(variance), _positional=self._positional
+        )
 
     def log_prob(self, y: Tensor | float) -> Tensor:
         return (self._law.log_prob(self._standardised(y)) - self.std.log()).to(self.variance.dtype)
@@ -106,8 +110,16 @@ class RegressionPrediction(Prediction):
         at least `level`, on average over examples that are exchangeable with those rows.
         """
         check_level(level)
-        lower, upper = self._law.tails(-self._threshold(level)) if conformal else self._law.central(level)
-        return self._in_units(lower), self._in_units(upper)
+        if not conformal:
+            lower, upper = self._law.central(level)
+            return self._in_units(lower), self._in_units(upper)
+        lower, upper = map(self._in_units, self._law.tails(-self._threshold(level)))
+        rounding = 2 * torch.finfo(lower.dtype).eps * self.mean.abs()
+        return lower - rounding, upper + rounding
+
+    def _labelled(self, y: Tensor) -> Tensor | None:
+        """Which targets count, where some may be marked as ignored."""
+        return self._like_mean(y) != IGNORED if self._positional else None
 
     def _nonconformity(self, y: Tensor) -> Tensor:
         return -self._law.log_tail(self._standardised(y))

@@ -36,7 +36,7 @@ def class_labels(target: Tensor, shape: Sequence[int], class_axis: int | None) -
     `class_axis=None` means one logit per label. Otherwise the labels have that axis with size 1.
     """
     if class_axis is None:
-        return _checked(aligned(target, shape), 2)
+        return checked_labels(aligned(target, shape), 2)
     if tuple(target.shape) == tuple(shape):
         if not is_one_hot(target, class_axis):
             raise GAPAError(
@@ -45,20 +45,21 @@ def class_labels(target: Tensor, shape: Sequence[int], class_axis: int | None) -
             )
         return target.long().argmax(class_axis, keepdim=True)
     labels = aligned(target, without_axis(shape, class_axis)).unsqueeze(class_axis)
-    return _checked(labels, shape[class_axis])
+    return checked_labels(labels, shape[class_axis])
 
 
 def is_one_hot(target: Tensor, axis: int) -> bool:
     return bool(((target == 0) | (target == 1)).all() and (target.sum(axis) == 1).all())
 
 
-def _checked(target: Tensor, classes: int) -> Tensor:
+def checked_labels(target: Tensor, classes: int) -> Tensor:
     labels = target.long()
     known = (labels >= 0) & (labels < classes)
     wrong = (labels != target) | ~(known | (labels == IGNORED) | (labels == UNLABELLED_PIXEL))
     if wrong.any():
         raise GAPAError(
             f"The targets hold the label {target[wrong][0].item()}, but the model has {classes} classes. "
-            f"Number the classes from 0 to {classes - 1}, and mark a label to ignore with {IGNORED}."
+            f"Number the classes from 0 to {classes - 1}, and mark a label to ignore with {IGNORED}. "
+            'If these are counts, pass task="regression".'
         )
     return torch.where(known, labels, IGNORED)

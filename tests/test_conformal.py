@@ -10,7 +10,7 @@ from tests.support import assert_same_prediction, loader, loaders, mlp, noisy
     ("rows", "level", "rank"), [(9, 0.9, 9), (19, 0.9, 18), (20, 0.9, 19), (99, 0.99, 99), (4, 0.5, 3)]
 )
 def test_the_threshold_is_the_finite_sample_order_statistic(rows, level, rank):
-    assert Conformal.from_scores(torch.randperm(rows) + 1.0).threshold(level) == rank
+    assert Conformal.from_scores(torch.randperm(rows) + 1.0).threshold(level) == pytest.approx(rank, rel=2e-4)
 
 
 def test_too_few_rows_say_how_many_are_needed_and_that_many_suffice():
@@ -55,3 +55,19 @@ def test_coverage_meets_the_guarantee_on_average_under_the_wrong_law():
     # With 19 reserved rows the expectation is 16 / 20, and the mean of 40 runs has a deviation of 0.014.
     assert is_reserved(torch.arange(76)).sum() == 19
     assert torch.stack(covered).mean() == pytest.approx(0.8, abs=0.035)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_rows_that_tie_with_the_threshold_are_covered(seed):
+    torch.manual_seed(seed)
+    x, reserved = torch.eye(3)[torch.randint(3, (800,))], is_reserved(torch.arange(800))
+    labels, counts = torch.randint(3, (800,)), torch.poisson(torch.ones(800, 1))
+    sets = gl.fit(mlp(outputs=3), *[loader(x, labels, batch_size=400)] * 2, joint=False)(x)
+    intervals = gl.fit(mlp(), *[loader(x, counts, batch_size=400)] * 2, joint=False, noise="gaussian")(x)
+    for level in (0.5, 0.7, 0.9):
+        lower, upper = intervals.interval(level, conformal=True)
+        for covered in (
+            sets.prediction_set(level).gather(1, labels[:, None]),
+            (lower <= counts) & (counts <= upper),
+        ):
+            assert covered[reserved].float().mean() >= level

@@ -80,3 +80,13 @@ def test_biased_or_repeated_residuals_keep_a_meaningful_variance(make):
     law, variance = fit_noise_law(z)
     assert law.log_prob(torch.linspace(-5, 5, 9)).isfinite().all()
     assert 0.5 * z.square().mean() <= variance <= 4 * z.square().mean() + 1e-9
+
+
+def test_two_modes_under_a_heavy_tail_are_found():
+    law = torch.distributions.MixtureSameFamily(
+        torch.distributions.Categorical(torch.tensor([0.48, 0.48, 0.04])),
+        torch.distributions.Normal(torch.tensor([-0.5, 0.5, 0]), torch.tensor([0.25, 0.25, 4])),
+    )
+    z = law.sample((20_000,))
+    fitted, variance = fit_noise_law(z)
+    assert (fitted.log_prob(z / variance.sqrt()) - variance.log() / 2).mean() > law.log_prob(z).mean() - 0.005

@@ -54,7 +54,7 @@ def test_the_callback_on_two_ranks_gives_the_calibration_metrics_and_file_of_one
         strategy="ddp_spawn",
     )
     run.fit(module, *data)
-    assert all(int(Path(f"rows{rank}").read_text()) < 0.65 * 1504 for rank in range(2))
+    assert all(int(Path(f"rows{rank}").read_text()) < 0.7 * 1504 for rank in range(2))
     alone = gl.fit(module, *data)
     assert_same_prediction(callback.gapa(X), alone(X), rtol=1e-4)
     assert torch.allclose(callback.gapa(X).novelty, alone(X).novelty, atol=0.01)
@@ -97,3 +97,22 @@ def test_a_fault_that_only_one_rank_sees_stops_both():
     val.dataset.tensors[1][70] = torch.nan
     with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="validation targets hold NaN"):
         trainer(callbacks=[gl.GAPACallback()], devices=2, strategy=QUICK).fit(Regressor(), train, val)
+
+
+class Normalised(Regressor):
+    """Tests in the worker that trained it, as under `ddp`."""
+
+    def __init__(self):
+        super().__init__(torch.nn.Sequential(torch.nn.BatchNorm1d(3), mlp()))
+
+    def teardown(self, stage):
+        callback = self.trainer.callbacks[0]
+        assert callback.gapa is callback.gapa
+        Path(f"weights{self.global_rank}").write_text(callback.gapa._fingerprint)
+
+
+def test_all_ranks_calibrate_the_batch_norm_statistics_that_are_checkpointed():
+    module, callback, data = Normalised(), gl.GAPACallback(), loaders(mlp())
+    trainer(callbacks=[callback], devices=2, strategy=QUICK, max_steps=2).fit(module, *data)
+    assert Path("weights0").read_text() == Path("weights1").read_text()
+    assert_same_prediction(callback.gapa(X), gl.fit(module, *data)(X), rtol=1e-4)

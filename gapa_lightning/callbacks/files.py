@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint
 
 from gapa_lightning.errors import GAPAError
 
@@ -11,9 +12,9 @@ def calibration_name(fingerprint: str) -> str:
     return f"gapa-{fingerprint[:12]}.pt"
 
 
-def checkpoint_folder(trainer: Trainer) -> Path:
+def checkpoint_folder(trainer: Trainer, saver: Checkpoint | None) -> Path:
     """The first local one of the checkpoints' folder, the log folder and the working folder."""
-    checkpoints = getattr(trainer.checkpoint_callback, "dirpath", None)
+    checkpoints = getattr(saver or trainer.checkpoint_callback, "dirpath", None)
     folders = [checkpoints, trainer.log_dir, trainer.default_root_dir, "."]
     return Path(next(folder for folder in folders if folder and "://" not in str(folder)))
 

@@ -1,17 +1,19 @@
 """GAPA-Free after `fit`, on a LightningModule that knows nothing of it."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from gapa_lightning.batches import is_in_memory
+from gapa_lightning.batches import Reader, check_rereadable, is_in_memory
 from gapa_lightning.callbacks.files import calibration_name, checkpoint_folder, find_calibration
 from gapa_lightning.callbacks.handoff import Handoff
 from gapa_lightning.errors import GAPAError
@@ -28,6 +30,7 @@ from gapa_lightning.gapa.options import Options, check_choice
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.storage import read_torch_file
 from gapa_lightning.trainer.data import (
+    attached,
     check_strategy,
     has_validation,
     ranks_of,
@@ -115,6 +118,7 @@ class GAPACallback(Callback):
     # Before training: everything that can already be known to fail.
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._collect()
         check_strategy(trainer)
         if isinstance(pl_module, PredictorModule):
             raise GAPAError(f"{type(pl_module).__name__} gives error bars by itself. Remove GAPACallback.")
@@ -134,9 +138,9 @@ class GAPACallback(Callback):
             model, unpacker = frozen_copy(pl_module), Unpacker(pl_module, self._options.unpack)
             val = validation_reader(trainer, unpacker)
             plan = make_plan(model, val, self._options)
-            ranks_of(trainer).from_first(
-                lambda: check_copy(pl_module, model, next(iter(val)).inputs, plan.output)
-            )
+            ranks_of(trainer).from_first(lambda: self._check_copy(pl_module, model, val))
+            for loader in training_loaders(trainer):
+                check_rereadable("training", loader)
             check_data(model, plan, val, MIN_VALIDATION_ROWS)
             # Reading any other training data might advance its own random state, and so change the run.
             if all(map(is_in_memory, training_loaders(trainer))):
@@ -148,7 +152,7 @@ class GAPACallback(Callback):
         if _is_dev_run(trainer):
             self._keep(trainer, self._calibrate(trainer, pl_module), None)
             return
-        folder, ranks = checkpoint_folder(trainer), ranks_of(trainer)
+        folder, ranks = checkpoint_folder(trainer, self._chosen_saver(trainer)), ranks_of(trainer)
         # Written first, because a process that runs out of memory gets no chance afterwards.
         rescue = folder / f"before-gapa-{ranks.from_first(lambda: fingerprint(pl_module))[:12]}.ckpt"
         trainer.save_checkpoint(rescue)
@@ -168,32 +172,35 @@ class GAPACallback(Callback):
     def _calibrate(self, trainer: Trainer, pl_module: LightningModule) -> GAPA:
         with _aside(trainer, pl_module):
             model, unpacker = frozen_copy(pl_module), Unpacker(pl_module, self._options.unpack)
-            if (best := self._best_weights(trainer, model)) is not None:
-                model.load_state_dict(best, strict=pl_module.strict_loading)
+            val, ranks = validation_reader(trainer, unpacker), ranks_of(trainer)
+            ranks.from_first(lambda: self._check_copy(pl_module, model, val))
+            # Rank 0's weights are the ones in the checkpoints: each rank has BatchNorm statistics of its own.
+            weights = ranks.from_first(lambda: self._chosen_weights(trainer, model))
+            model.load_state_dict(weights, strict=pl_module.strict_loading)
             train = training_reader(trainer, unpacker, trainer.fit_loop.total_batch_idx + 1)
-            calibration = fit_free(model, train, validation_reader(trainer, unpacker), self._options)
+            calibration = fit_free(model, train, val, self._options)
         # Like the user's module, the copy ends the fit on the CPU.
         return GAPA(model.to(pl_module.device), calibration)
 
-    def _best_weights(self, trainer: Trainer, model: LightningModule) -> dict[str, Any] | None:
-        monitor = _monitor(trainer)
-        if self._weights == "last" or monitor is None:
-            return None
+    def _check_copy(self, pl_module: LightningModule, model: LightningModule, val: Reader) -> None:
+        for batch in itertools.islice(val, 1):
+            check_copy(pl_module, model, batch.inputs, self._options.output)
 
-        def read() -> dict[str, Any] | None:
-            if not monitor.best_model_path and self._weights is None:
-                return None
-            if not monitor.best_model_path:
-                raise GAPAError(f'No checkpoint was saved for {monitor.monitor}. Pass weights="last".')
-            # This run wrote the file, so whatever it pickled is trusted.
-            checkpoint = trainer.strategy.checkpoint_io.load_checkpoint(
-                monitor.best_model_path, weights_only=False
-            )
-            with _attached(model, trainer):
-                model.on_load_checkpoint(checkpoint)
-            return checkpoint["state_dict"]
+    def _chosen_saver(self, trainer: Trainer) -> ModelCheckpoint | None:
+        """The callback whose best checkpoint is calibrated. None for the last weights."""
+        return None if self._weights == "last" or _is_dev_run(trainer) else _monitor(trainer)
 
-        return ranks_of(trainer).from_first(read)
+    def _chosen_weights(self, trainer: Trainer, model: LightningModule) -> dict[str, Any]:
+        saver = self._chosen_saver(trainer)
+        if saver is None or (not saver.best_model_path and self._weights is None):
+            return move_data_to_device(model.state_dict(), "cpu")
+        if not saver.best_model_path:
+            raise GAPAError(f'No checkpoint was saved for {saver.monitor}. Pass weights="last".')
+        # This run wrote the file, so whatever it pickled is trusted.
+        checkpoint = trainer.strategy.checkpoint_io.load_checkpoint(saver.best_model_path, weights_only=False)
+        with attached(model, trainer):
+            model.on_load_checkpoint(checkpoint)
+        return checkpoint["state_dict"]
 
     # A later test or predict.
 
@@ -209,11 +216,12 @@ class GAPACallback(Callback):
         """Make `gapa` the calibration of the weights now loaded, from memory or from disk."""
         self._collect()
         loaded = fingerprint(pl_module)
-        if self._gapa is not None and self._gapa._fingerprint == loaded:
-            self._gapa.to(pl_module.device)
+        current = self._gapa is not None and self._gapa._fingerprint == loaded
+        if all(ranks_of(trainer).gather(lambda: current)):
+            self.gapa.to(pl_module.device)
             return
         folders = [Path(trainer.ckpt_path).parent] if trainer.ckpt_path else []
-        folders.append(checkpoint_folder(trainer))
+        folders.append(checkpoint_folder(trainer, self._chosen_saver(trainer)))
 
         def read() -> tuple[dict[str, Any], Path]:
             path = find_calibration(folders, loaded, self._gapa is not None)
@@ -222,18 +230,18 @@ class GAPACallback(Callback):
         content, path = ranks_of(trainer).from_first(read)
         self._keep(trainer, restore(content, frozen_copy(pl_module), str(path)), path)
 
-    def on_test_batch_end(
+    def on_test_batch_start(
         self,
         trainer: Trainer,
         pl_module: LightningModule,
-        outputs: Any,
         batch: Any,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
+        # Before the step, which may change the batch, as by popping its labels.
         inputs, target = Unpacker(pl_module, self._options.unpack)(batch)
-        assert self._gapa is not None
-        prediction = self._gapa(*inputs.args, **inputs.kwargs)
+        inputs = inputs.map(torch.clone)
+        prediction = self.gapa(*inputs.args, **inputs.kwargs)
         self._scoreboard.update(trainer.test_dataloaders, dataloader_idx, batch_idx, prediction, target)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -258,15 +266,6 @@ def _monitor(trainer: Trainer) -> ModelCheckpoint | None:
 
 def _is_dev_run(trainer: Trainer) -> bool:
     return bool(getattr(trainer, "fast_dev_run", False))
-
-
-@contextmanager
-def _attached(model: LightningModule, trainer: Trainer) -> Iterator[None]:
-    model._trainer = trainer
-    try:
-        yield
-    finally:
-        model._trainer = None
 
 
 @contextmanager

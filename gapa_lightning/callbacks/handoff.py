@@ -16,7 +16,7 @@ class Handoff:
     """A private folder that copies in other processes write to. Its maker removes it."""
 
     def __init__(self) -> None:
-        self.owner = os.getpid()
+        self.owner = self.reader = os.getpid()
         self.file = Path(tempfile.mkdtemp(prefix="gapa-")) / "result.pt"
         weakref.finalize(self, _remove, self.file.parent, self.owner)
 
@@ -29,8 +29,9 @@ class Handoff:
                 torch.save(result, scratch)
 
     def receive(self) -> Any:
-        """What a worker sent since the last call, or None."""
-        if not self.file.is_file():
+        """What a worker sent since the last call, or None. A worker only takes what an earlier run sent."""
+        again, self.reader = self.reader == os.getpid() != self.owner, os.getpid()
+        if again or not self.file.is_file():
             return None
         # Only this user's own workers can write to the folder.
         result = torch.load(self.file, map_location="cpu", weights_only=False)

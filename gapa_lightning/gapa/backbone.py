@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -102,21 +103,52 @@ def frozen_copy(model: M) -> M:
     for name in ("forward", "training_step", "validation_step", "test_step", "predict_step"):
         if getattr(duplicate, "_compiler_ctx", None):
             vars(duplicate).pop(name, None)
+    for module in duplicate.modules():
+        for name, value in list(vars(module).items()):
+            if isinstance(value, FunctionType) and value.__closure__:
+                vars(module)[name] = _rebound(value, memo)
     duplicate.zero_grad()
-    return duplicate.requires_grad_(False).eval()
+    # A model's own train() need not return it.
+    duplicate.requires_grad_(False).eval()
+    return duplicate
+
+
+def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
+    """deepcopy shares functions, so a lambda over `self` would go on using the original's weights."""
+    cells = function.__closure__ or ()
+    modules = [copies.get(id(cell.cell_contents)) if cell != CellType() else None for cell in cells]
+    if not any(isinstance(module, nn.Module) for module in modules):
+        return function
+    closure = tuple(
+        CellType(m) if isinstance(m, nn.Module) else c for m, c in zip(modules, cells, strict=True)
+    )
+    rebound = FunctionType(function.__code__, function.__globals__, None, function.__defaults__, closure)
+    rebound.__kwdefaults__ = function.__kwdefaults__
+    return rebound
 
 
 def check_copy(model: nn.Module, duplicate: nn.Module, inputs: Inputs, output: str | int | None) -> None:
-    """A function that closes over the model is shared by its copy, which then uses the wrong weights."""
+    """The copy must predict as the model does, and from its own weights."""
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    with borrowed(duplicate), borrowed(model), torch.enable_grad():
-        inputs = inputs.map(torch.clone)
-        result = select_output(duplicate(*inputs.args, **inputs.kwargs), output)
-        shared = (
-            weights and result.requires_grad and torch.autograd.grad(result.sum(), weights, allow_unused=True)
-        )
+
+    def run(network: nn.Module) -> Tensor:
+        fresh = inputs.map(torch.clone)
+        return select_output(network(*fresh.args, **fresh.kwargs), output)
+
+    with borrowed(duplicate), borrowed(model):
+        expected = run(model)
+        if (run(duplicate) - expected).abs().max() > 1e-3 * expected.abs().max():
+            raise GAPAError(
+                "The model's forward depends on its Trainer, as through current_epoch, so a copy or a loaded "
+                "checkpoint predicts differently. Keep that state in a buffer, or call gl.fit on the module."
+            )
+        with torch.enable_grad():
+            result = run(duplicate).sum()
+            shared = (
+                weights and result.requires_grad and torch.autograd.grad(result, weights, allow_unused=True)
+            )
     if shared and any(gradient is not None for gradient in shared):
         raise GAPAError(
             "GAPA keeps a copy of the model, but the copy still calls the original's layers, most likely "
-            "through a lambda or a hook. Make that a method, or call gl.fit on the trained model."
+            "through a hook or a list of lambdas. Make that a method, or call gl.fit on the trained model."
         )

@@ -46,7 +46,8 @@ def discover(
     hidden = [site for site in found if site.after.depth < survey.layer.depth] or found
     if layout.task == "binary" and found[-1] not in hidden and found[-1].site.function == "sigmoid":
         raise probabilities_error()
-    if layout.task == "classification":
+    if survey.latest is None or survey.latest.data_ptr() != output.data_ptr():
+        # Logits straight from a layer may lie between 0 and 1 by chance.
         check_logits(layout.arrange(output).flatten(0, 1), layout)
     chosen = _choose(found, hidden, options.layers, layout, list(names.values()))
     # A classifier's last layer separates unfamiliar inputs best. A regressor's may have discarded what

@@ -13,11 +13,10 @@ from gapa_lightning.errors import GAPAError
 from gapa_lightning.gapa.backbone import borrowed, device_of, write_counts
 from gapa_lightning.gapa.calibration import Calibration, Posterior
 from gapa_lightning.gapa.discovery import discover, non_finite_error
-from gapa_lightning.gapa.head import Rows, fit_head, labelled
+from gapa_lightning.gapa.head import Rows, fit_head
 from gapa_lightning.gapa.joint import Familiarity, joint_vectors, store_vectors
 from gapa_lightning.gapa.neurons import empirical_gps
 from gapa_lightning.gapa.options import Options
-from gapa_lightning.gapa.outputs import check_logits
 from gapa_lightning.gapa.plan import Plan, Trace, precise, trace
 from gapa_lightning.gapa.sampling import Sample, sample_keys
 from gapa_lightning.gapa.sites import Site
@@ -66,6 +65,8 @@ def check_data(model: nn.Module, plan: Plan, reader: Reader, least_rows: int = 1
                 tensors = [*batch.inputs.tensors(), batch.target]
                 if rows == 0 or not all(tensor.isfinite().all() for tensor in tensors):
                     _checked(trace(model, names, plan, batch.inputs, propagate=False), plan, batch, reader)
+                elif reader.name == "validation":
+                    plan.layout.check_labels(batch.target)
                 rows += len(batch.target)
                 values += sum(tensor.numel() for tensor in tensors)
                 if values > SCANNED_VALUES and rows >= least_rows:
@@ -114,7 +115,6 @@ def fit_posterior(model: nn.Module, plan: Plan, train: Reader, options: Options)
 def calibrate(model: nn.Module, posterior: Posterior, val: Reader, options: Options) -> Calibration:
     rows, reserved = validation_rows(model, posterior, val, val.with_progress())
     layout = posterior.plan.layout
-    check_logits(rows.output, layout)
     fitting, familiarity = rows[~reserved], None
     if posterior.stored is not None:
         familiarity = Familiarity.from_distances(fitting.distance[:, 0], posterior.stored.spread)
@@ -142,7 +142,7 @@ def validation_rows(
                 reserved = is_reserved(batch.rows).to(distance.device)
                 positions = columns[0].shape[1]
                 columns += [part[:, None, None].expand(-1, positions, 1) for part in (distance, reserved)]
-                sample.add(sample_keys(batch.rows, positions, labelled(layout.task, columns[1])), *columns)
+                sample.add(sample_keys(batch.rows, positions, seen.labelled(plan, columns[1])), *columns)
         return sample
 
     merged = Sample.merged(val.ranks.gather(collect))

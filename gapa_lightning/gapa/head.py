@@ -20,7 +20,6 @@ from gapa_lightning.gapa.scales import (
 from gapa_lightning.noise import NoiseLaw, fit_noise_law
 from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.records import Record
-from gapa_lightning.targets import IGNORED
 
 # Far from the data the variance gains this many times the constant one: four times the width in all.
 FLOOR = 15
@@ -79,6 +78,7 @@ class Head(Record):
                 _conformal=self.conformal,
                 _constant=self.baseline,
                 _noise=self.noise,
+                _positional=layout.positional,
             )
         variance = epistemic / PROBIT
         return ClassPrediction(
@@ -173,11 +173,6 @@ def fit_head(
     )
     scores = prediction._nonconformity(reserved.target)
     return _in_layout(dataclasses.replace(head, conformal=Conformal.from_scores(scores)), layout)
-
-
-def labelled(task: str, target: Tensor) -> Tensor | None:
-    """Which rows of a `(..., channels)` target have any label. None means all."""
-    return None if task == "regression" else (target != IGNORED).any(-1)
 
 
 def _in_layout(head: Head, layout: OutputLayout) -> Head:

@@ -47,14 +47,20 @@ class StoredVectors(Record):
     def distance(self, h: Tensor) -> Tensor:
         """`r`, `(batch,)`: the distance to the nearest stored vector."""
         points = (self.embedding(h) - self.centre).to(self.vectors.dtype)
-        nearest = torch.addmm(self._norms, points, self.vectors.T, alpha=-2).amin(1)
         # Distances below the search's rounding error count as equal, or ties would be ranked by chance.
         resolution = 1e-5 if points.dtype is torch.float64 else 3e-3
+        points = points.to(self._searched.dtype)
+        nearest = torch.addmm(self._norms, points, self._searched.T, alpha=-2).amin(1)
         return (nearest + points.square().sum(1)).clamp_min((resolution * self.spread) ** 2).sqrt().float()
 
     @cached_property
+    def _searched(self) -> Tensor:
+        # A GPU may be set to multiply float32 matrices with only ten bits.
+        return self.vectors.double() if self.vectors.is_cuda else self.vectors
+
+    @cached_property
     def _norms(self) -> Tensor:
-        return self.vectors.square().sum(1)
+        return self._searched.square().sum(1)
 
 
 def store_vectors(sample: Tensor, count: int, classifier: bool) -> StoredVectors:

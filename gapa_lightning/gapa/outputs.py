@@ -15,6 +15,7 @@ from gapa_lightning.targets import (
     IGNORED,
     UNLABELLED_PIXEL,
     aligned,
+    checked_labels,
     class_labels,
     is_one_hot,
     same_but_for_ones,
@@ -96,6 +97,11 @@ class OutputLayout(Record):
             return aligned(target, output.shape)
         return class_labels(target, output.shape, self.class_axis)
 
+    def check_labels(self, target: Tensor) -> None:
+        """What can be told from the targets alone."""
+        if self.task != "regression":
+            checked_labels(target, self.channels if self.task == "classification" else 2)
+
 
 def find_layout(output: Tensor, target: Tensor, task: str | None, channel_axis: int | None) -> OutputLayout:
     """`channel_axis` is where the last layer put its channels: None if nowhere, 0 if it had no positions."""
@@ -136,12 +142,16 @@ def _class_axis(output: Tensor, target: Tensor, channel_axis: int | None) -> int
 
 
 def _infer_task(output: Tensor, target: Tensor) -> str:
-    if not target.is_floating_point() and _class_axes(output, target):
+    if _class_axes(output, target) and not target.is_floating_point():
         return "classification"
+    if _class_axes(output, target) and (target == target.round()).all():
+        raise GAPAError(
+            'The targets are whole floats, one for each row. For classes pass task="classification"; '
+            "otherwise pick the output that predicts them with output=."
+        )
     target = aligned(target, output.shape)
     labels = target if target.dtype is torch.bool else target[target.double() != IGNORED]
-    if not target.is_floating_point():
-        labels = labels[labels != UNLABELLED_PIXEL] if target.ndim > 2 else labels
+    labels = labels[labels != UNLABELLED_PIXEL] if target.ndim > 2 else labels
     if not ((labels == 0) | (labels == 1)).all():
         return "regression"
     one_hot = any(target.shape[axis] > 1 and is_one_hot(target, axis) for axis in range(1, target.ndim))

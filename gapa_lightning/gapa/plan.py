@@ -11,6 +11,7 @@ from gapa_lightning.gapa.outputs import OutputLayout, select_output
 from gapa_lightning.gapa.sites import Site, SiteKey
 from gapa_lightning.gapa.tracing import Tap, Tracer
 from gapa_lightning.records import Record
+from gapa_lightning.targets import IGNORED
 from gapa_lightning.unpacking import Inputs
 
 
@@ -48,6 +49,15 @@ class Trace:
         """`(batch, positions)`, where the site runs along a sequence whose padding the model declared."""
         mask = self.taps[site.key].unpadded
         return mask if mask is not None and mask.shape == self.pre(site).shape[:-1] else None
+
+    def labelled(self, plan: Plan, target: Tensor) -> Tensor | None:
+        """`(batch, positions)`: which rows of an arranged target are neither ignored nor padding."""
+        layout = plan.layout
+        if layout.task == "regression" and not layout.positional:
+            return None
+        known = (target != IGNORED).all(-1) if layout.task == "regression" else (target != IGNORED).any(-1)
+        unpadded = self.unpadded(plan.sites[-1]) if layout.positional else None
+        return known & unpadded if unpadded is not None and unpadded.shape == known.shape else known
 
     def pull_back(self, sites: list[Site], cotangent: Tensor, create_graph: bool = False) -> list[Tensor]:
         """`cotangentᵀ ∂output/∂activation` for each site, arranged like its pre-activations."""

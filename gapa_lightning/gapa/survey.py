@@ -30,12 +30,12 @@ class Layer:
     depth: int
 
     def channel_axis(self, shape: torch.Size, batch_axis: int) -> int | None:
-        """Where a later tensor has this layer's channels. None if the layer's one channel was squeezed."""
+        """Where a later tensor has this layer's channels. None if it holds just one of them."""
         axes = [axis for axis in range(len(shape)) if axis != batch_axis]
         axes = axes if self.channels_first else axes[::-1]
         channels = self.shape[1 if self.channels_first else -1] if self.shape else -1
         matching = [axis for axis in axes if shape[axis] == channels]
-        if not matching and channels == 1 and shape.numel() == torch.Size(self.shape).numel():
+        if not matching and shape.numel() * channels == torch.Size(self.shape).numel():
             return None
         return next(iter(matching or axes), None)
 
@@ -54,6 +54,8 @@ class Survey(Tracer):
         super().__init__(names, {})
         self.layer = Layer("", (), False, 0)
         self.layers: dict[SiteKey, Layer] = {}
+        # The result of the latest layer with weights.
+        self.latest: Tensor | None = None
         self.versions: dict[SiteKey, list[tuple[Tensor, int]]] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -64,6 +66,7 @@ class Survey(Tracer):
         if weighted or func in CHANNEL_NORMS:
             channels_first = func in CONVOLUTIONS or func in CHANNEL_NORMS
             module = self._owner() if weighted else self.layer.module
+            self.latest = result
             self.layer = Layer(module, tuple(result.shape), channels_first, self.layer.depth + weighted)
         return result
 

@@ -77,10 +77,12 @@ class VariationalPosterior(nn.Module):
             variances = [gps(seen.pre(site)) for gps, site in zip(self.sites, plan.sites, strict=True)]
             output = precise(seen.output.detach())
             parts = (output, layout.targets(target, output), propagate(seen, plan, variances))
-            output, target, propagated = (layout.arrange(part).flatten(0, 1) for part in parts)
+            output, target, propagated = (layout.arrange(part) for part in parts)
             constant, weight = self.log_weights.exp()
-            total = constant + weight * propagated
-            return row_nll(layout.task, output, target, total).reshape(len(seen.output), -1).mean(1)
+            rows = (part.flatten(0, 1) for part in (output, target, constant + weight * propagated))
+            losses = row_nll(layout.task, *rows).mean(1).view(output.shape[:2])
+            known = seen.labelled(plan, target)
+            return (losses if known is None else torch.where(known, losses, 0)).mean(1)
 
     @torch.no_grad()
     def posterior(self) -> Posterior:

@@ -76,6 +76,8 @@ class FrozenBackboneModule(PredictorModule):
             self.backbone = frozen_copy(_load_backbone(self.backbone, self._unread_checkpoint))
             self._unread_checkpoint = None
             self.trainer.precision_plugin.convert_module(self.backbone.to(self.device))
+        if isinstance(self.backbone, LightningModule):
+            self.backbone._trainer = self.trainer
         check_forward(self.network)
         return self.network
 
@@ -83,6 +85,11 @@ class FrozenBackboneModule(PredictorModule):
         if isinstance(self.backbone, LightningModule):
             return self.backbone.on_before_batch_transfer(batch, dataloader_idx)
         return batch
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        if isinstance(self.backbone, LightningModule):
+            return self.backbone.transfer_batch_to_device(batch, device, dataloader_idx)
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if isinstance(self.backbone, LightningModule):

@@ -111,6 +111,8 @@ class GAPAModule(FrozenBackboneModule):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         backbone, trainer = self.read_backbone(), self.trainer
+        # Without this the Trainer does not know the length of an epoch yet.
+        trainer.fit_loop.setup_data()
         limit = trainer.estimated_stepping_batches
         self._total_steps = int(min(self.steps, limit) if limit > 0 else self.steps)
         epoch = min(trainer.num_training_batches / trainer.accumulate_grad_batches, CHECK_STEPS[-1])

@@ -102,7 +102,7 @@ class Approximation:
         self.estimator.prior_precision = min(scores, key=scores.__getitem__)
 
     def _train_valla(self, loader: DataLoader, score: Any, seconds: float | None) -> None:
-        """VaLLA learns its own noise and prior. It stops early, or at the end of the round that is too late."""
+        """VaLLA learns its own noise and prior. It stops early, or after the round that runs out of time."""
         end = time.monotonic() + (torch.inf if seconds is None else seconds)
         best, lowest, misses = None, torch.inf, 0
         while best is None or (misses < VALLA_PATIENCE and time.monotonic() < end):

@@ -1,5 +1,6 @@
 """The callback inside projects that were not designed for it."""
 
+import itertools
 import os
 import random
 import socket
@@ -242,7 +243,8 @@ def test_what_cannot_be_supported_is_refused_before_training(data):
         forward = LightningModule.forward
 
     closure = Regressor()
-    closure.forward = lambda x: closure.net(x)
+    closure.calls = [lambda x: closure.net(x)]
+    closure.forward = lambda x: closure.calls[0](x)
     faults = [
         ("no forward method.*gl.fit", NoForward(), {}),
         ("still calls the original", closure, {}),
@@ -287,3 +289,42 @@ def test_two_nodes_each_get_the_calibration_of_one_process(data):
     best = Regressor.load_from_checkpoint(next(Path("0").rglob("*.ckpt")))
     for rank in "01":
         assert_same_prediction(gl.load(Path(rank) / "own.pt", best)(X), gl.fit(best, *data)(X), rtol=1e-4)
+
+
+def test_an_endless_sampler_is_read_as_far_as_training_read_it(data):
+    class Round:
+        def __iter__(self):
+            return itertools.cycle(range(301))
+
+    net, (x, y) = mlp(), data[0].dataset.tensors
+    endless = DataLoader(data[0].dataset, 64, sampler=Round())
+    gapa = calibrated(Regressor(net, lr=0), endless, data[1], max_steps=3, max_epochs=-1)[0]
+    assert_same_prediction(gapa(X), gl.fit(net, loader(x[:192], y[:192]), data[1])(X))
+
+
+def test_the_file_lies_beside_the_monitored_checkpoint_and_a_step_may_change_its_batch(data):
+    class Changing(Regressor):
+        def test_step(self, batch):
+            batch.pop().mul_(10)
+
+    savers = [ModelCheckpoint("periodic"), ModelCheckpoint("best", monitor="val_loss")]
+    gapa, (x, y) = calibrated(Changing(), *data, callbacks=savers)[0], data[1].dataset.tensors
+    later = trainer(callbacks=[gl.GAPACallback()])
+    scores = later.test(Changing(), data[1], ckpt_path=savers[1].best_model_path, verbose=False)[0]
+    assert scores["test_gapa_nll"] == pytest.approx(float(NLL()(gapa(x), y)))
+
+
+def test_a_forward_that_reads_the_trainer_gets_an_error_and_no_wrong_mean(data):
+    class Annealed(Regressor):
+        def forward(self, x):
+            return self.net(x) * (1 + self.current_epoch)
+
+    with pytest.raises(gl.GAPAError, match="depends on its Trainer"):
+        calibrated(Annealed(), *data)
+
+
+def test_a_bad_label_in_a_late_batch_stops_the_run_before_training():
+    x, y = torch.randn(400, 3), torch.randint(3, (400,))
+    y[-1] = -1
+    with pytest.raises(gl.GAPAError, match="label -1"):
+        calibrated(Regressor(mlp(outputs=3)), loader(x, y.clamp_min(0)), loader(x, y), num_sanity_val_steps=0)

@@ -229,3 +229,21 @@ def test_a_model_that_breaks_the_assumptions_gets_an_error_and_no_number():
         gl.fit(Looping(), *data)(torch.randn(2, 3))
     with pytest.raises(gl.GAPAError, match="batch axis"):
         gl.fit(net, *data)(torch.randn(2, 4, 3))
+
+
+@pytest.mark.parametrize("method", ["free", "variational"])
+@pytest.mark.parametrize("filler", [-100, 0])
+def test_padded_targets_of_a_per_token_regression_count_for_nothing(method, filler, few_steps):
+    class MeanOfTwo(nets.Tagger):
+        def head(self, x, ids):
+            return self.out(x).unbind(-1)[0] + 5
+
+    def padded(longest):
+        (ids,) = nets.tokens(64, longest)
+        return ids, (model(ids).detach() + 0.1 * torch.randn(ids.shape)).masked_fill(ids == 0, filler)
+
+    model = MeanOfTwo().eval()
+    gapa, (ids, y) = gl.fit(model, *([padded(6), padded(9)] for _ in range(2)), method=method), padded(7)
+    assert gapa(ids).std[ids > 0].median() == pytest.approx(0.1, rel=0.15)
+    expected = -gapa(ids).log_prob(y)[ids > 0].mean()
+    assert NLL()(gapa(ids), y.masked_fill(ids == 0, -100)) == pytest.approx(float(expected))

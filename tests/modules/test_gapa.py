@@ -138,3 +138,36 @@ def test_a_gpu_fit_follows_the_cpu_fit():
     for device, module in modules.items():
         fitted(module, loaders(net), accelerator=device, devices=1, enable_checkpointing=False)
     assert_same_prediction(modules["cuda"](X), modules["cpu"](X), rtol=1e-2)
+
+
+def test_every_training_row_places_the_inducing_points_however_few_the_steps():
+    net = mlp()
+    data, module = loaders(net, batch_size=4), gl.GAPAModule(net)
+    fitted(module, data, max_steps=3)
+    inducing = module.gapa._calibration.posterior.gps[0].inducing
+    torch.testing.assert_close(inducing[:, 0].float(), net[0](data[0].dataset.tensors[0]).amin(0))
+
+
+class Idiomatic(Regressor):
+    def __init__(self):
+        super().__init__()
+        self.call = lambda x: self.net(x)
+
+    def forward(self, x):
+        return self.call(x)
+
+    def train(self, mode=True):
+        super().train(mode)
+
+    def transfer_batch_to_device(self, batch, device, dataloader_idx):
+        return batch[0].to(device) + 0 * self.trainer.training, batch[2].to(device)
+
+
+def test_a_backbones_lambdas_train_override_and_batch_hooks_follow_its_copy():
+    trained = Idiomatic()
+    data = [loader(x, x, y) for x, y in (part.dataset.tensors for part in loaders(trained))]
+    torch.save(trained.state_dict(), "theirs.pt")
+    module = gl.GAPAModule(Idiomatic(), "theirs.pt", steps=5)
+    fitted(module, data)
+    assert torch.equal(module(X).mean, trained(X))
+    assert_same_prediction(gl.fit(trained, *data)(X), gl.fit(trained.net, *loaders(trained))(X))
