@@ -96,7 +96,9 @@ def _moments(columns: Tensor, measured: bool) -> tuple[Tensor, Tensor]:
 def finite_rows(values: Any, what: str) -> Tensor:
     """A tensor or array with a row for each example."""
     try:
-        values = values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, None, "CW"))
+        values = (
+            values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, None, ["C", "W"]))
+        )
     except (TypeError, ValueError) as error:
         raise GAPAError(f"The {what} are not an array of numbers. Pass a tensor or a numpy array.") from error
     if values.ndim == 0:
