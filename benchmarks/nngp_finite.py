@@ -16,17 +16,31 @@ from benchmarks.sets import quiet_trainer
 # Images: depth, width, σ_w², σ_b², published accuracy, then our batch size and steps.
 NETWORKS = {
     100: (2, 5000, 0.10, 0.11, 69.33, 100, 40),
-    1000: (2, 5000, 3.19, 0.0, 89.26, 250, 60),
-    5000: (3, 2000, 2.92, 0.22, 94.71, 128, 240),
+    1000: (2, 5000, 3.19, 0.0, 89.26, 100, 120),
+    5000: (3, 2000, 2.92, 0.22, 94.71, 128, 400),
     10_000: (2, 2000, 0.42, 0.16, 96.51, 128, 400),
 }
 RATES = [1e-4, 3e-4, 1e-3]
 
 
+class Decaying(gl.BackboneModule):
+    """Large initial weights give a random function that training alone never forgets, so they decay."""
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), self.learning_rate, (0.9, 0.9), fused=True)
+
+    def on_before_optimizer_step(self, optimizer):
+        super().on_before_optimizer_step(optimizer)
+        group, warm_up = optimizer.param_groups[0], self.trainer.max_steps / 4
+        # Full steps on large activations kill the ReLUs. Meanwhile the weights shrink by e⁻² in all.
+        group["lr"] *= min(1, (self.global_step + 1) / warm_up) ** 2
+        group["weight_decay"] = 2 / (warm_up * group["lr"]) if self.global_step < warm_up else 0
+
+
 def trained(size, data, rate):
     depth, width, weight, bias, _, data.batch_size, steps = NETWORKS[size]
     seed_everything(0, verbose=False)
-    network = gl.BackboneModule(
+    network = (Decaying if weight > 1 else gl.BackboneModule)(
         depth=depth,
         width=width,
         activation="relu",
