@@ -17,6 +17,7 @@ logging.getLogger("lightning").setLevel(logging.ERROR)
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 warnings.filterwarnings("ignore", module="lightning")
 
+PAPER = {"layers": "first", "noise": "gaussian", "joint": False}
 PAPER_RECIPE = {"learning_rate": 0.01, "weight_decay": 0.01, "schedule": "constant"}
 CLASSIFIER = {"depth": 2, "activation": "relu", "learning_rate": 1e-3, "steps": 3000}
 

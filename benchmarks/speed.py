@@ -9,10 +9,9 @@ import pandas as pd
 import torch
 
 import gapa_lightning as gl
-from benchmarks.sets import trained
+from benchmarks.sets import PAPER, trained
 from benchmarks.timing import relative_times
 
-PAPER = {"layers": "first", "noise": "gaussian", "joint": False}
 SETTINGS = {
     "the paper's method": PAPER,
     "+ learned noise": PAPER | {"noise": "learned"},

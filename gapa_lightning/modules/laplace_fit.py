@@ -1,6 +1,7 @@
 """laplace-torch's approximations, tuned on validation data and calibrated as GAPA is."""
 
 import copy
+import dataclasses
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -27,11 +28,11 @@ METHODS: dict[str, dict[str, Any]] = {
     },
 }
 PRIOR_PRECISIONS = [10.0**power for power in range(-2, 7)]
-TUNING_ROWS = 2048
 # A Jacobian over all weights has this many values at most, which bounds the rows of a batch.
 JACOBIAN_VALUES = 2**24
+KMEANS_VALUES = 2**26
 ELLA_ROWS, ELLA_EIGENVALUES = 500, 20
-VALLA_BATCH, VALLA_ROUND, VALLA_PATIENCE, VALLA_LEARNING_RATE = 100, 50, 5, 0.01
+VALLA_BATCH, VALLA_PATIENCE, VALLA_LEARNING_RATE = 100, 5, 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +57,9 @@ class _InUnits(nn.Module):
 class Approximation:
     """One laplace-torch estimator around its own copy of the network."""
 
+    # Validation rows behind each score, and VaLLA's steps between two scores.
+    tuning_rows, round_steps = 2048, 50
+
     def __init__(
         self, model: nn.Module, method: str, task: str, units: Units, output: int | str | None, points: int
     ) -> None:
@@ -73,44 +77,60 @@ class Approximation:
 
     def variance(self, x: Tensor) -> Tensor:
         """The variance of the linearised network, `(batch, outputs)`, up to the factor θ₁."""
-        # The public call gives a classifier's probabilities, not the variances of its logits.
-        parts = [self.estimator._glm_predictive_marginals(z)[1] for z in self._scaled(x).split(self.rows)]
+        parts = [self._marginals(z) for z in self._scaled(x).split(self.rows)]
         return torch.cat(parts).detach().clamp_min(0) * self.units.noise.square()
 
+    def _marginals(self, z: Tensor) -> Tensor:
+        if self.method in ("ella", "valla"):
+            # This call, unlike the one below, takes up a new prior precision.
+            return self.estimator.predictive_moments(z)[1].diagonal(dim1=1, dim2=2)
+        # The public call gives a classifier's probabilities, not the variances of its logits.
+        return self.estimator._glm_predictive_marginals(z)[1]
+
     def fit(self, x: Tensor, y: Tensor, val_x: Tensor, val: Rows, seconds: float | None) -> None:
-        """`y` is `(rows, outputs)`, or `(rows, 1)` for classes. `val` is in random order."""
+        """`y` is `(rows, outputs)`, or `(rows, 1)` for classes. Both sets of rows are in random order."""
         y = y / self.units.noise if self.task == "regression" else y[:, 0]
-        data, val_x, val = TensorDataset(self._scaled(x), y), val_x[:TUNING_ROWS], val[:TUNING_ROWS]
-
-        def score() -> float:
-            rows = Rows(val.output, val.target, self.variance(val_x).cpu(), val.distance)
-            return float(validation_nll(self.task, rows).mean().nan_to_num(torch.inf))
-
+        data = TensorDataset(self._scaled(x), y)
         if self.method == "valla":
-            self._train_valla(DataLoader(data, VALLA_BATCH, shuffle=True), score, seconds)
-            return
-        self.estimator.fit(DataLoader(data, 1024 if "kfac" in self.method else self.rows))
+            self._train_valla(data, val_x, val, seconds)
+        else:
+            self.estimator.fit(DataLoader(data, 1024 if "kfac" in self.method else self.rows))
+            self.tune_prior(val_x, val)
+
+    def tune_prior(self, val_x: Tensor, val: Rows) -> None:
         # The noise enters the variance only through its product with the prior precision and as a factor,
-        # so this grid and the θ that `score` refits tune both.
+        # so this grid and the θ that `_score` refits tune both.
         scores = {}
         for precision in PRIOR_PRECISIONS:
             try:
                 self.estimator.prior_precision = precision
-                scores[precision] = score()
+                scores[precision] = self._score(val_x, val)
             except torch.linalg.LinAlgError:
                 continue
         self.estimator.prior_precision = min(scores, key=scores.__getitem__)
 
-    def _train_valla(self, loader: DataLoader, score: Any, seconds: float | None) -> None:
+    def _train_valla(self, data: TensorDataset, val_x: Tensor, val: Rows, seconds: float | None) -> None:
         """VaLLA learns its own noise and prior. It stops early, or after the round that runs out of time."""
-        end = time.monotonic() + (torch.inf if seconds is None else seconds)
+        end, points = (
+            time.monotonic() + (torch.inf if seconds is None else seconds),
+            self.estimator.num_inducing,
+        )
+        # Its k-means holds rows × inducing points × inputs values at once, so it starts on a share of the rows.
+        start = TensorDataset(*data[: max(points, KMEANS_VALUES // (points * data[0][0].numel()))])
+        self.estimator.fit(DataLoader(start, VALLA_BATCH), iterations=1, lr=VALLA_LEARNING_RATE)
+        loader = DataLoader(data, VALLA_BATCH, shuffle=True)
         best, lowest, misses = None, torch.inf, 0
         while best is None or (misses < VALLA_PATIENCE and time.monotonic() < end):
-            self.estimator.fit(loader, iterations=VALLA_ROUND, lr=VALLA_LEARNING_RATE, override=best is None)
+            self.estimator.fit(loader, iterations=self.round_steps, lr=VALLA_LEARNING_RATE, override=False)
             misses += 1
-            if (current := score()) < lowest or best is None:
+            if (current := self._score(val_x, val)) < lowest or best is None:
                 best, lowest, misses = self.estimator.state_dict(), current, 0
         self.estimator.load_state_dict(best)
+
+    def _score(self, val_x: Tensor, val: Rows) -> float:
+        variance = self.variance(val_x[: self.tuning_rows]).cpu()
+        rows = dataclasses.replace(val[: self.tuning_rows], propagated=variance)
+        return float(validation_nll(self.task, rows).mean().nan_to_num(torch.inf))
 
     def _scaled(self, x: Tensor) -> Tensor:
         return (x - self.units.input_mean) / self.units.input_scale

@@ -1,0 +1,116 @@
+"""The rows of the comparison: how each method is fitted, and the caps that it runs under."""
+
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch.utils.data import DataLoader
+
+import gapa_lightning as gl
+from benchmarks.layerwise import Layerwise
+from benchmarks.sets import PAPER, quiet_trainer
+from benchmarks.variance_head import fit_variance_head
+from gapa_lightning.gapa.backbone import borrowed
+from gapa_lightning.gapa.joint import Familiarity
+from gapa_lightning.gapa.plan import trace
+from gapa_lightning.modules.laplace_fit import Approximation
+from gapa_lightning.unpacking import Inputs
+
+
+@dataclass
+class Fitted:
+    # What a user would call, and how many rows of it are timed.
+    predict: Callable
+    # `x -> (output, uncalibrated variance, distance or None)`.
+    measure: Callable
+    caps: str = ""
+    timed_rows: int = 2560
+    familiarity: Familiarity | None = None
+    # Further tuning on `(x, rows)` of validation data, which is not timed.
+    tune: Callable | None = None
+
+
+def constant(model, data, task):
+    forward = torch.no_grad()(model)
+    return Fitted(forward, lambda x: (output := forward(x), torch.zeros_like(output), None))
+
+
+def variance_head(model, data, task):
+    head = fit_variance_head(model, data, task)
+    return Fitted(head, lambda x: (*head(x), None))
+
+
+def gapa(model, data, task, **options):
+    fitted = gl.fit(model, data.train_dataloader(), data.val_dataloader(), **options)
+    posterior = fitted._calibration.posterior
+
+    def measure(x):
+        with borrowed(model) as names:
+            seen = trace(model, names, posterior.plan, Inputs((x,)))
+            return seen.output.detach(), *posterior.measure(seen)
+
+    return Fitted(fitted, measure, familiarity=fitted._calibration.head.familiarity)
+
+
+def laplace(model, data, task, *, method, values=None, layerwise=False, **options):
+    """`values` bounds the dense Jacobians of the training rows. A fiftieth as many validation rows is read."""
+    (x, y), (val_x, val_y) = data.splits["train"], data.splits["val"]
+    caps = [f"{options['seconds']:g} s"] if "seconds" in options else []
+    if values:
+        rows = int(values / sum(p.numel() for p in model.parameters()) / len(model.target_mean))
+        val_x, val_y = (spread(part, max(64, rows // 50)) for part in (val_x, val_y))
+        caps.append(f"timed with {len(val_x):,} validation rows")
+        if method in ("diag", "ella") and rows < len(x):
+            x, y = spread(x, rows), spread(y, rows)
+            caps.append(f"{rows:,} training rows")
+    loaders = (
+        DataLoader(list(zip(a.split(1024), b.split(1024), strict=True)), batch_size=None)
+        for a, b in ((x, y), (val_x, val_y))
+    )
+    module = gl.LaplaceModule(model, method=method, train_rows=len(x), **options)
+    trainer = quiet_trainer(accelerator="cpu", check_val_every_n_epoch=10**9, num_sanity_val_steps=0)
+    with (
+        mock.patch("gapa_lightning.modules.laplace.Approximation", Layerwise if layerwise else Approximation),
+        # A busy machine must not shorten VaLLA's training.
+        mock.patch("gapa_lightning.modules.laplace_fit.time", SimpleNamespace(monotonic=time.process_time)),
+    ):
+        trainer.fit(module, *loaders)
+        module(x[:1])
+    timed = module._built[0]
+    scored = Layerwise.of(timed) if values else timed
+    return Fitted(
+        module,
+        torch.no_grad()(lambda x: (model(x), scored.variance(x), None)),
+        ", ".join(caps),
+        min(256, timed.rows) if values else 2560,
+        tune=scored.tune_prior if values and method != "valla" else None,
+    )
+
+
+def spread(rows, count):
+    return rows if count >= len(rows) else rows[torch.arange(count) * len(rows) // count]
+
+
+def rivals(values, seconds, dense_seconds):
+    dense = functools.partial(laplace, values=values)
+    valla = functools.partial(laplace, method="valla", layerwise=True, seconds=seconds)
+    return {
+        "Constant": constant,
+        "Laplace, diagonal": functools.partial(dense, method="diag"),
+        "Laplace, KFAC": functools.partial(dense, method="kfac"),
+        "Laplace, last layer": functools.partial(laplace, method="last_layer"),
+        "Laplace, last layer KFAC": functools.partial(laplace, method="last_layer_kfac"),
+        "ELLA": functools.partial(dense, method="ella"),
+        "VaLLA 100": functools.partial(valla, inducing_points=100),
+        "VaLLA 200": functools.partial(valla, inducing_points=200),
+        "Dense VaLLA 100": functools.partial(dense, method="valla", seconds=dense_seconds),
+        "Variance head": variance_head,
+        "GAPA-Free, paper": functools.partial(gapa, **PAPER),
+        "GAPA-Free": gapa,
+        "GAPA-Variational, paper": functools.partial(gapa, method="variational", **PAPER),
+        "GAPA-Variational": functools.partial(gapa, method="variational"),
+    }
