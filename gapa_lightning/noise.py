@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import torch
 from torch import Tensor
@@ -25,10 +25,13 @@ class NoiseLaw(Record):
     means: Tensor
     scales: Tensor
 
-    @classmethod
-    def gaussian(cls, device: torch.device | str = "cpu") -> "NoiseLaw":
+    @staticmethod
+    @cache
+    @torch.inference_mode(False)
+    def gaussian(device: torch.device | str = "cpu") -> "NoiseLaw":
+        """One law for each device, so that its intervals are solved once."""
         one = torch.ones(1, dtype=torch.float64, device=device)
-        return cls(one, torch.zeros_like(one), one)
+        return NoiseLaw(one, torch.zeros_like(one), one)
 
     def log_prob(self, z: Tensor) -> Tensor:
         log_densities = -0.5 * (self._standardised(z).square() + LOG_2PI) - self.scales.log()
@@ -61,7 +64,8 @@ class NoiseLaw(Record):
     def central(self, level: float) -> tuple[Tensor, Tensor]:
         """The central interval of this probability, solved once for each level."""
         if level not in self._central:
-            self._central[level] = self.tails(self.weights.new_full((), math.log((1 - level) / 2)))
+            with torch.inference_mode(False):
+                self._central[level] = self.tails(self.weights.new_full((), math.log((1 - level) / 2)))
         return self._central[level]
 
     @cached_property

@@ -25,7 +25,10 @@ class Inputs:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in tree_leaves((self.args, self.kwargs)) if isinstance(leaf, Tensor)]
+        leaves = [*self.args, *self.kwargs.values()]
+        if all(isinstance(leaf, Tensor) for leaf in leaves):
+            return leaves
+        return [leaf for leaf in tree_leaves(leaves) if isinstance(leaf, Tensor)]
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
         return Inputs(*tree_map_only(Tensor, change, (self.args, self.kwargs)))

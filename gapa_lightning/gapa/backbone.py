@@ -5,7 +5,7 @@ import hashlib
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
@@ -32,15 +32,15 @@ def module_names(model: nn.Module) -> dict[nn.Module, str]:
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[dict[nn.Module, str]]:
+def borrowed(model: nn.Module, names: dict[nn.Module, str] | None = None) -> Iterator[dict[nn.Module, str]]:
     """Hold the model in eval mode, uncompiled and outside inference mode. Yields its modules' names."""
-    with _TURN, ExitStack() as stack:
-        names = module_names(model)
-        if torch.is_inference_mode_enabled():
-            stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+    with (
+        _TURN,
+        torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
+        torch.set_grad_enabled(False),
+        torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext(),
+    ):
+        names = names or module_names(model)
         training = [module for module in names if module.training]
         try:
             for module in training:
@@ -68,9 +68,9 @@ def fingerprint(model: nn.Module) -> str:
 
 
 def write_counts(modules: dict[nn.Module, str]) -> list[tuple[int, int]]:
-    """Changes whenever a weight is replaced or written to, and costs far less than a fingerprint."""
+    """Changes whenever a layer or a weight is replaced or written to, and costs far less than a fingerprint."""
     try:
-        return [
+        return [(id(child), 0) for module in modules for child in module._modules.values()] + [
             (id(tensor), tensor._version)
             for module in modules
             for tensor in (*module._parameters.values(), *module._buffers.values())

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.gapa.head import Head
 from gapa_lightning.gapa.joint import StoredVectors, joint_vectors
 from gapa_lightning.gapa.neurons import NeuronGPs
-from gapa_lightning.gapa.plan import Plan, Trace
+from gapa_lightning.gapa.plan import Plan, Trace, without_autocast
 from gapa_lightning.gapa.propagation import propagate
 from gapa_lightning.gapa.table import VarianceTable
 from gapa_lightning.records import Record
@@ -35,7 +34,7 @@ class Posterior(Record):
     def measure(self, trace: Trace) -> tuple[Tensor, Tensor | None]:
         """The propagated variance `V`, shaped like the output, and the distance `r`, `(batch,)`."""
         plan = self.plan
-        with torch.autocast(trace.output.device.type, enabled=False):
+        with without_autocast(trace.output.device):
             variances = [table(trace.pre(site)) for table, site in zip(self.tables, plan.sites, strict=True)]
             distance = None if self.stored is None else self.stored.distance(joint_vectors(trace, plan))
             return propagate(trace, plan, variances), distance

@@ -61,19 +61,8 @@ class _Exported(nn.Module):
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     """ONNX has no backward operators, so each is spelt in forward ones."""
     names = (
-        *(
-            "tanh",
-            "sigmoid",
-            "threshold",
-            "gelu",
-            "silu",
-            "elu",
-            "leaky_relu",
-            "softplus",
-            "mish",
-            "hardtanh",
-        ),
-        *("hardswish", "hardsigmoid", "glu", "select", "slice"),
+        *("tanh", "sigmoid", "threshold", "gelu", "silu", "elu", "leaky_relu", "softplus", "mish"),
+        *("hardtanh", "hardswish", "hardsigmoid", "glu", "select", "slice"),
         *("native_layer_norm", "native_group_norm", "native_batch_norm"),
     )
     return get_decompositions([getattr(aten, f"{name}_backward") for name in names]) | {
@@ -81,7 +70,15 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
         aten.avg_pool2d_backward.default: _average_pool_backward,
         aten.mean.dim: _mean,
+        aten.gather.default: _gather,
     }
+
+
+def _gather(x: Tensor, axis: int, index: Tensor, **_: Any) -> Any:
+    """ONNX would copy a variance table for every row of the batch that it is expanded to."""
+    if axis != -1 or any(x.stride()[:-1]):
+        return NotImplemented
+    return x[(0,) * (x.ndim - 1)].index_select(0, index.flatten()).view(index.shape)
 
 
 def _mean(x: Tensor, axes: list[int], keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:

@@ -16,8 +16,9 @@ from gapa_lightning.gapa.backbone import (
     write_counts,
 )
 from gapa_lightning.gapa.calibration import Calibration
+from gapa_lightning.gapa.chain import Chain
 from gapa_lightning.gapa.export import export_program
-from gapa_lightning.gapa.plan import trace
+from gapa_lightning.gapa.plan import Trace, trace
 from gapa_lightning.prediction import Prediction
 from gapa_lightning.storage import StrPath, atomic_write, read_torch_file
 from gapa_lightning.unpacking import Inputs
@@ -37,18 +38,25 @@ class GAPA(nn.Module):
         self.model = model
         self._calibration = calibration
         self._fingerprint = fingerprint(model)
-        self._writes = write_counts(module_names(model))
+        self._study_model()
 
     def forward(self, *args: Any, **kwargs: Any) -> Prediction:
-        with borrowed(self.model) as names:
-            self._check_weights(names)
-            seen = trace(self.model, names, self._calibration.posterior.plan, Inputs(args, kwargs))
-            if seen.output.device != self._calibration.head.constant.device:
-                self._calibration = self._calibration.to(seen.output.device)
-            posterior, head = self._calibration.posterior, self._calibration.head
-            propagated, distance = posterior.measure(seen)
-            mean = seen.output.detach().reshape(seen.shape)
-            return head.predict(posterior.plan.layout, mean, propagated.reshape(seen.shape), distance)
+        self._check_weights()
+        inputs, chain = Inputs(args, kwargs), self._chain
+        if chain is not None and chain.takes(inputs):
+            with torch.inference_mode(False), torch.set_grad_enabled(False):
+                return self._predict(chain.trace(args[0]))
+        with borrowed(self.model, self._names) as names:
+            return self._predict(trace(self.model, names, self._calibration.posterior.plan, inputs))
+
+    def _predict(self, seen: Trace) -> Prediction:
+        if seen.output.device != self._calibration.head.constant.device:
+            self._calibration = self._calibration.to(seen.output.device)
+        posterior, head = self._calibration.posterior, self._calibration.head
+        mean, (propagated, distance) = seen.output.detach(), posterior.measure(seen)
+        if mean.shape != seen.shape:
+            mean, propagated = mean.reshape(seen.shape), propagated.reshape(seen.shape)
+        return head.predict(posterior.plan.layout, mean, propagated, distance)
 
     def save(self, path: StrPath) -> None:
         """Write the calibration, without the model's weights. Read it with `gl.load(path, model)`."""
@@ -74,19 +82,25 @@ class GAPA(nn.Module):
 
     def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
         # A cast to lower precision changes the fingerprint, but not which network this is.
-        self._check_weights(module_names(self.model))
+        self._check_weights()
         super()._apply(fn, recurse)
         self._fingerprint = fingerprint(self.model)
         return self
 
-    def _check_weights(self, names: dict[nn.Module, str]) -> None:
-        writes = write_counts(names)
-        if writes != self._writes and fingerprint(self.model) != self._fingerprint:
+    def _check_weights(self) -> None:
+        if next(iter(self._names)) is self.model and write_counts(self._names) == self._writes:
+            return
+        if fingerprint(self.model) != self._fingerprint:
             raise GAPAError(
                 "The model's weights have changed since GAPA was fitted, so the calibration is for other "
                 "weights. Fit it again, or load the weights that it was fitted for."
             )
-        self._writes = writes
+        self._study_model()
+
+    def _study_model(self) -> None:
+        self._names = module_names(self.model)
+        self._writes = write_counts(self._names)
+        self._chain = Chain.find(self.model, self._names, self._calibration.posterior.plan)
 
 
 def load(path: StrPath, model: nn.Module) -> GAPA:

@@ -28,9 +28,12 @@ EXACT_OUTPUTS = 32
 
 def select_output(result: Any, output: str | int | None) -> Tensor:
     """`output` is a key, an attribute, an index into a tuple, or a column of a single tensor."""
-    if output is None:
+    chosen: Any
+    if output is None and isinstance(result, Tensor):
+        chosen = result
+    elif output is None:
         chosen = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
-        leaves = [result] if isinstance(result, Tensor) else [x for x in tree_leaves(result) if x is not None]
+        leaves = [leaf for leaf in tree_leaves(result) if leaf is not None]
         chosen = leaves[0] if chosen is None and len(leaves) == 1 else chosen
     else:
         try:
@@ -80,7 +83,8 @@ class OutputLayout(Record):
     def batched(self, output: Tensor) -> Tensor:
         """The output with its batch axis, which a model's own squeeze() takes from a batch of one."""
         if output.ndim < self.ndim:
-            output = output[None] if self.positional else output.reshape(-1, *self.channel_shape)
+            with torch.enable_grad():
+                return output[None] if self.positional else output.reshape(-1, *self.channel_shape)
         return output
 
     def arrange(self, values: Tensor) -> Tensor:

@@ -1,8 +1,10 @@
 """What GAPA reads from a model, and one forward pass read that way."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -78,6 +80,15 @@ def precise(values: Tensor) -> Tensor:
     return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    # Entering torch.autocast costs as much as a small layer, even to turn it off.
+    return (
+        torch.autocast(device.type, enabled=False)
+        if torch.is_autocast_enabled(device.type)
+        else nullcontext()
+    )
+
+
 def trace(
     model: nn.Module, names: Mapping[nn.Module, str], plan: Plan, inputs: Inputs, *, propagate: bool = True
 ) -> Trace:
@@ -87,5 +98,4 @@ def trace(
         differentiated.add(plan.joint_site.key)
     tracer = Tracer(names, plan.wanted, differentiated, twice=propagate and plan.layout.wide)
     output = select_output(tracer.run(model, inputs), plan.output)
-    with torch.enable_grad():
-        return Trace(plan.layout.batched(output), output.shape, tracer.taps)
+    return Trace(plan.layout.batched(output), output.shape, tracer.taps)

@@ -24,13 +24,20 @@ def propagate(trace: Trace, plan: Plan, variances: list[Tensor]) -> Tensor:
 def exact_variance(trace: Trace, sites: list[Site], variances: list[Tensor]) -> Tensor:
     """One backward pass for each output. Examples are independent, so one pass serves the whole batch."""
     output = trace.output
-    outputs = math.prod(output.shape[1:])
     columns = []
-    for unit in torch.eye(outputs, dtype=output.dtype, device=output.device):
-        gradients = trace.pull_back(sites, unit.view(output.shape[1:]).expand_as(output).contiguous())
-        terms = [(g.square() * v).flatten(1).sum(1) for g, v in zip(gradients, variances, strict=True)]
+    for unit in _unit_cotangents(output):
+        pairs = zip(trace.pull_back(sites, unit), variances, strict=True)
+        terms = [(g * v).mul_(g).sum(tuple(range(1, g.ndim))) for g, v in pairs]
         columns.append(functools.reduce(torch.add, terms))
-    return torch.stack(columns, 1).view(output.shape)
+    return (columns[0] if len(columns) == 1 else torch.stack(columns, 1)).view(output.shape)
+
+
+def _unit_cotangents(output: Tensor) -> list[Tensor]:
+    outputs = math.prod(output.shape[1:])
+    if outputs == 1:
+        return [torch.ones_like(output)]
+    units = torch.eye(outputs, dtype=output.dtype, device=output.device)
+    return [unit.view(output.shape[1:]).expand_as(output).contiguous() for unit in units]
 
 
 def sketched_variance(trace: Trace, sites: list[Site], variances: list[Tensor]) -> Tensor:

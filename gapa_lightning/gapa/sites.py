@@ -1,6 +1,7 @@
 """An activation site: one call of an activation function in the forward pass, and its tensor's layout."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from torch import Tensor
@@ -38,7 +39,7 @@ class Site(Record):
     # Whether the model later writes into the pre-activation or the activation.
     overwritten: bool
 
-    @property
+    @cached_property
     def key(self) -> SiteKey:
         return SiteKey(self.module, self.function, self.call)
 

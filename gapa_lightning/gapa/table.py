@@ -34,19 +34,20 @@ class VarianceTable:
             inside = index < knots[neurons, None]
             values[(offset[neurons, None] + index)[inside]] = variance[inside]
         values[offset] = values[offset + knots - 1] = gps.signal
-        self.values, self.rises = values.float(), values.diff(append=values[-1:]).float()
+        # Both ends of a step come from one array, so that the second lookup finds them in cache.
+        values = torch.cat([values, values[-1:]]).float()
+        self.below, self.above = values[:-1], values[1:]
         self.offset, self.last = offset.int(), (knots - 1).float()
-        # The start is rounded to float32, so it is subtracted first and its rounding error added back.
-        start, scale = _start(gps), density / gps.lengthscale
-        self.start, self.scale = start.float(), scale.float()
-        self.correction = ((self.start.double() - start) * scale).float()
+        self.start, self.scale = _start(gps).float(), (density / gps.lengthscale).float()
+        self.first = torch.zeros_like(self.last)
 
     def __call__(self, h: Tensor) -> Tensor:
-        place = torch.addcmul(self.correction, h - self.start, self.scale).clamp_min_(0).clamp_max_(self.last)
-        # NaN must reach the result but not the index.
-        index = place.nan_to_num(0).int().add_(self.offset).reshape(-1)
-        values = self.values.index_select(0, index).view(h.shape).to(h.dtype)
-        variance = values.addcmul_(self.rises.index_select(0, index).view(h.shape), place.frac_())
+        place = (h - self.start).mul_(self.scale).clamp_(self.first, self.last)
+        # NaN must reach the result, but it turns into any integer.
+        index = place.int().add_(self.offset).clamp_(0, self.below.shape[0] - 1)
+        # Unlike index_select, gather uses every core.
+        below, above = (ends.expand(*h.shape[:-1], -1).gather(-1, index) for ends in (self.below, self.above))
+        variance = below.lerp_(above, place.frac_().float()).to(h.dtype)
         if self.direct.numel():
             points = h[..., self.direct]
             exact = self.direct_gps.variance(points.flatten(0, -2).T.double())
@@ -55,7 +56,8 @@ class VarianceTable:
 
 
 def _start(gps: NeuronGPs) -> Tensor:
-    return gps.inducing[:, 0] - MARGIN * gps.lengthscale
+    """The first knot. It is a float32 number, so that subtracting it adds no error."""
+    return (gps.inducing[:, 0] - MARGIN * gps.lengthscale).float().double()
 
 
 def _knots_per_lengthscale(gps: NeuronGPs, span: Tensor) -> Tensor:

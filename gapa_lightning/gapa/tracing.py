@@ -1,7 +1,7 @@
 """Watching a forward pass for activations, whether they are modules or function calls."""
 
 import sys
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -43,8 +43,8 @@ class Tap:
 
     pre: Tensor
     post: Tensor
-    # The activation's place in the graph, which later writes into the tensor do not move.
-    edge: GradientEdge | None
+    # The activation's place in the graph, which later writes into the tensor do not move. A leaf is its own.
+    edge: GradientEdge | Tensor | None
     # `(batch, positions)`: false where the model has so far said that a position is padding.
     unpadded: Tensor | None
 
@@ -68,7 +68,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.names, self.wanted, self.differentiated, self.twice = names, wanted, differentiated, twice
         self.taps: dict[SiteKey, Tap] = {}
-        self.calls: Counter[tuple[str, str]] = Counter()
+        self.calls: defaultdict[tuple[str, str], int] = defaultdict(int)
         self.unpadded: Tensor | None = None
         self.recording = False
         self.settings = ExitStack()
@@ -148,13 +148,13 @@ class Tracer(TorchFunctionMode):
         return values.detach().clone() if self.is_overwritten(key) else values.detach()
 
     def _tap(self, key: SiteKey, pre: Tensor, post: Tensor) -> Tensor:
-        edge = None
+        edge: GradientEdge | Tensor | None = None
         if self.differentiates(key) and post.is_floating_point():
             self._start_recording()
             if not post.requires_grad and self.is_overwritten(key):
                 # A leaf cannot be written to, and the model may go on using this very tensor.
                 post.add_(post.new_zeros((), requires_grad=True))
-            edge = get_gradient_edge(post if post.requires_grad else post.requires_grad_())
+            edge = post.requires_grad_() if post.is_leaf else get_gradient_edge(post)
         self.taps[key] = Tap(pre, self._kept(key, post), edge, self.unpadded)
         return post
 

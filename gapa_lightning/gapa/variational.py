@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gapa_lightning.gapa.calibration import Posterior
 from gapa_lightning.gapa.head import row_nll
 from gapa_lightning.gapa.neurons import NeuronGPs
-from gapa_lightning.gapa.plan import Trace, precise
+from gapa_lightning.gapa.plan import Trace, precise, without_autocast
 from gapa_lightning.gapa.propagation import propagate
 
 JITTER = 1e-4
@@ -73,7 +73,7 @@ class VariationalPosterior(nn.Module):
     def loss(self, seen: Trace, target: Tensor) -> Tensor:
         """The NLL of each example, `(batch,)`."""
         plan, layout = self.free.plan, self.free.plan.layout
-        with torch.autocast(target.device.type, enabled=False), torch.enable_grad():
+        with without_autocast(target.device), torch.enable_grad():
             variances = [gps(seen.pre(site)) for gps, site in zip(self.sites, plan.sites, strict=True)]
             output = precise(seen.output.detach())
             parts = (output, layout.targets(target, output), propagate(seen, plan, variances))

@@ -92,10 +92,15 @@ class BackboneModule(LightningModule):
 
     def forward(self, x: Tensor) -> Tensor:
         """`(batch, ...)` to `(batch, outputs)`."""
+        # gapa/chain.py runs these three steps itself.
+        return self._in_units(self.network(self._standardised(x)))
+
+    def _standardised(self, x: Tensor) -> Tensor:
         mean = self.input_mean
-        if x.shape[1:] != mean.shape:
-            x = self._flatten(x)
-        return torch.addcmul(self.target_mean, self.network((x - mean) / self.input_scale), self.target_scale)
+        return ((x if x.shape[1:] == mean.shape else self._flatten(x)) - mean) / self.input_scale
+
+    def _in_units(self, output: Tensor) -> Tensor:
+        return torch.addcmul(self.target_mean, output, self.target_scale)
 
     def _flatten(self, x: Tensor) -> Tensor:
         if not self.network:
