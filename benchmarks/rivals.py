@@ -39,8 +39,8 @@ def constant(model, data, task):
     return Fitted(forward, lambda x: (output := forward(x), torch.zeros_like(output), None))
 
 
-def variance_head(model, data, task):
-    head = fit_variance_head(model, data, task)
+def variance_head(model, data, task, robust=False):
+    head = fit_variance_head(model, data, task, robust)
     return Fitted(head, lambda x: (*head(x), None))
 
 
@@ -109,6 +109,8 @@ def rivals(values, seconds, dense_seconds):
         "VaLLA 200": functools.partial(valla, inducing_points=200),
         "Dense VaLLA 100": functools.partial(dense, method="valla", seconds=dense_seconds),
         "Variance head": variance_head,
+        # The loss that GAPA-Variational trains with by default. For classes it is the row above.
+        "Variance head, Student-t": functools.partial(variance_head, robust=True),
         "GAPA-Free, paper": functools.partial(gapa, **PAPER),
         "GAPA-Free": gapa,
         "GAPA-Variational, paper": functools.partial(gapa, method="variational", **PAPER),

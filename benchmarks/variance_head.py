@@ -11,7 +11,7 @@ from gapa_lightning.gapa.head import Rows, row_nll, validation_nll
 STEPS, BATCH, CHECK_EVERY = 3000, 512, 200
 
 
-def fit_variance_head(model, data, task):
+def fit_variance_head(model, data, task, robust):
     """A function from inputs to an uncalibrated variance, stopped early on the unreserved validation rows."""
 
     @torch.no_grad()
@@ -37,14 +37,14 @@ def fit_variance_head(model, data, task):
         rows = torch.randint(len(x), (BATCH,))
         output, hidden = run(x[rows])
         optimiser.zero_grad()
-        row_nll(task, output, y[rows].reshape(BATCH, -1), variance(head, hidden)).mean().backward()
+        row_nll(task, output, y[rows].reshape(BATCH, -1), variance(head, hidden), robust).mean().backward()
         optimiser.step()
         schedule.step()
         if step % CHECK_EVERY == 0:
             checked = Rows(
                 val_output, val_y, variance(head, val_features).detach(), torch.zeros(len(kept), 1)
             )
-            if (score := float(validation_nll(task, checked).mean())) < lowest:
+            if (score := float(validation_nll(task, checked, robust).mean())) < lowest:
                 best, lowest = copy.deepcopy(head), score
 
     @torch.no_grad()

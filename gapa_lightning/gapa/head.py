@@ -16,6 +16,7 @@ from gapa_lightning.gapa.scales import (
     fit_variance_weights,
     gaussian_nll,
     refit_variance_weights,
+    student_nll,
 )
 from gapa_lightning.noise import NoiseLaw, fit_noise_law
 from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
@@ -98,10 +99,10 @@ def shared_by_classes(variance: Tensor, class_axis: int | None) -> Tensor:
     return variance if class_axis is None else variance.mean(class_axis, keepdim=True)
 
 
-def row_nll(task: str, output: Tensor, target: Tensor, total: Tensor) -> Tensor:
+def row_nll(task: str, output: Tensor, target: Tensor, total: Tensor, robust: bool = False) -> Tensor:
     """The loss that θ and the variational parameters are fitted by, for `(rows, channels)` tensors."""
     if task == "regression":
-        return gaussian_nll((target - output).square(), total)
+        return (student_nll if robust else gaussian_nll)((target - output).square(), total)
     total = shared_by_classes(total, -1 if task == "classification" else None)
     return class_nll(output / total.sqrt(), target, task == "binary")
 
@@ -136,28 +137,39 @@ def _with_learned_noise(head: Head, rows: Rows) -> Head:
     return dataclasses.replace(head, noise=law, constant=weights[0], propagated=weights[1], joint=joint)
 
 
-def fit_scales(task: str, rows: Rows, familiarity: Familiarity | None) -> Head:
-    """A head for `(rows, channels)` outputs, with Gaussian noise."""
-    output, (stacked, floor) = rows.output.double(), _terms(task, rows, familiarity)
+def _squared_residuals(rows: Rows) -> Tensor:
+    # A perfect fit is still only as exact as the output's rounding.
+    output = rows.output.double()
+    rounding = torch.finfo(torch.float64).eps ** 0.5 * output.abs().mean(0).clamp_min(1e-10)
+    return (rows.target - output).square() + rounding.square()
+
+
+def fit_baseline(task: str, rows: Rows) -> Tensor:
+    """The constant that is best by itself: a variance for each channel, or one squared temperature."""
     if task == "regression":
-        # A perfect fit is still only as exact as the output's rounding.
-        rounding = torch.finfo(torch.float64).eps ** 0.5 * output.abs().mean(0).clamp_min(1e-10)
-        squares = (rows.target - output).square() + rounding.square()
-        baseline = squares.mean(0)
-        weights = fit_variance_weights(stacked, squares, floor * baseline)
+        return _squared_residuals(rows).mean(0)
+    terms, nothing = _terms(task, rows, None)
+    return fit_temperature_weights(terms[:1], rows.output.double(), rows.target, nothing, task == "binary")[0]
+
+
+def fit_scales(task: str, rows: Rows, familiarity: Familiarity | None, robust: bool = False) -> Head:
+    """A head for `(rows, channels)` outputs, with no noise law yet."""
+    baseline, (terms, floor) = fit_baseline(task, rows), _terms(task, rows, familiarity)
+    if task == "regression":
+        weights = fit_variance_weights(terms, _squared_residuals(rows), floor * baseline, robust)
     else:
-        binary = task == "binary"
-        baseline = fit_temperature_weights(stacked[:1], output, rows.target, 0 * floor, binary)[0]
-        weights = fit_temperature_weights(stacked, output, rows.target, floor * baseline, binary)
+        weights = fit_temperature_weights(
+            terms, rows.output.double(), rows.target, floor * baseline, task == "binary"
+        )
     joint = weights[2] if familiarity is not None else torch.zeros_like(baseline)
     return Head(weights[0], weights[1], joint, baseline, familiarity)
 
 
-def validation_nll(task: str, rows: Rows) -> Tensor:
+def validation_nll(task: str, rows: Rows, robust: bool = False) -> Tensor:
     """The loss of each row once θ is fitted to them all."""
-    head = fit_scales(task, rows, None)
+    head = fit_scales(task, rows, None, robust)
     total = head.constant + head.propagated * rows.propagated
-    return row_nll(task, rows.output.double(), rows.target, total).mean(1).float()
+    return row_nll(task, rows.output.double(), rows.target, total, robust).mean(1).float()
 
 
 def fit_head(

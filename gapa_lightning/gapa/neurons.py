@@ -48,17 +48,20 @@ class NeuronGPs(Record):
 
     def variance(self, h: Tensor) -> Tensor:
         """`v(h)`, `(neurons, points)`."""
-        # Below the floor the kernel is nil anyway, and denormal numbers are slow.
-        return self.variance_given(self.exponents(h).clamp_min_(-50).exp_())
+        return self.variance_given(self.whitened(self.exponents(h)))
 
-    def variance_given(self, correlation: Tensor) -> Tensor:
-        """`v = σ_f² (1 - aᵀ(I - S)a)`, where `a = L⁻¹ k(Z, h) / σ_f²` and `S` is whitened, or 0 if free."""
+    def whitened(self, exponents: Tensor) -> Tensor:
+        """`a = L⁻¹ k(Z, h) / σ_f²`, from the `exponents` of `h`, which it overwrites."""
         whitener = torch.linalg.solve_triangular(self.cholesky(), self.identity, upper=False)
-        explained = whitened = correlation @ whitener.mT.to(correlation.dtype)
+        # Below the floor the kernel is nil anyway, and denormal numbers are slow.
+        return exponents.clamp_min_(-50).exp_() @ whitener.mT.to(exponents.dtype)
+
+    def variance_given(self, whitened: Tensor) -> Tensor:
+        """`v = σ_f² (1 - aᵀa + aᵀSa)`, where `S` is whitened, or 0 if free."""
+        share = 1 - whitened.norm(dim=-1).square()
         if self.factor is not None:
-            factor = self.factor.to(correlation.dtype)
-            explained = whitened @ (self.identity.to(factor.dtype) - factor @ factor.mT)
-        return self.signal[:, None].to(correlation.dtype) * (1 - (whitened * explained).sum(-1)).clamp_min(0)
+            share = share + (whitened @ self.factor.to(whitened.dtype)).norm(dim=-1).square()
+        return self.signal[:, None].to(whitened.dtype) * share.clamp_min(0)
 
     @property
     def identity(self) -> Tensor:

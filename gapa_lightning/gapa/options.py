@@ -20,6 +20,11 @@ class Options:
     unpack: Unpack | None = None
     output: str | int | None = None
 
+    @property
+    def robust(self) -> bool:
+        """A learned law may have heavy tails, so the variances that it will scale are trained for such."""
+        return self.noise == "learned"
+
     def __post_init__(self) -> None:
         check_choice("noise", self.noise, ("learned", "gaussian"))
         check_choice("task", self.task, (*TASKS, None))

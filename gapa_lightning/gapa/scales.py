@@ -10,6 +10,8 @@ from gapa_lightning.minimise import minimise
 from gapa_lightning.noise import NoiseLaw
 from gapa_lightning.targets import IGNORED
 
+# Of the Student-t loss. On validation data, 4 to 20 were about as good.
+DEGREES = 8
 VARIANCE_STEPS = 60
 REFITTED_VALUES = 2**14
 
@@ -18,10 +20,18 @@ def gaussian_nll(squared_residuals: Tensor, variance: Tensor) -> Tensor:
     return 0.5 * (variance.log() + squared_residuals / variance + math.log(2 * math.pi))
 
 
-def fit_variance_weights(terms: Tensor, squared_residuals: Tensor, offset: Tensor) -> Tensor:
+def student_nll(squared_residuals: Tensor, squared_scale: Tensor) -> Tensor:
+    """Up to a constant. One wild residual cannot outweigh a batch, as it does in the Gaussian NLL."""
+    return 0.5 * (squared_scale.log() + (DEGREES + 1) * (squared_residuals / squared_scale / DEGREES).log1p())
+
+
+def fit_variance_weights(
+    terms: Tensor, squared_residuals: Tensor, offset: Tensor, robust: bool = False
+) -> Tensor:
     """`θ ≥ 0`, `(terms, channels)`, that minimises the Gaussian NLL of the variance `Σ θ·terms + offset`.
 
     `terms` is `(terms, rows, channels)` and its first is the constant 1. The others are `(rows, channels)`.
+    With `robust` it minimises `student_nll`.
     """
     # With unit means the steps are the same in any units.
     inverse, unit = _inverse(terms.mean(1)), squared_residuals.mean(0)
@@ -31,7 +41,10 @@ def fit_variance_weights(terms: Tensor, squared_residuals: Tensor, offset: Tenso
     for _ in range(VARIANCE_STEPS):
         # At the optimum this ratio is 1 for every positive weight, and multiplying keeps weights positive.
         precision = torch.baddbmm(offset, weights, basis).reciprocal_()
-        weights *= (squares * precision.square() @ basis.mT) / (precision @ basis.mT).clamp_min(1e-300)
+        ratios = squares * precision
+        if robust:
+            ratios = ratios * (DEGREES + 1) / (DEGREES + ratios)
+        weights *= (ratios * precision @ basis.mT) / (precision @ basis.mT).clamp_min(1e-300)
         weights[..., 0].clamp_(min=1e-6)
     return weights[:, 0].T * unit * inverse
 

@@ -19,7 +19,7 @@ from gapa_lightning.gapa.fitting import (
     make_plan,
     validation_rows,
 )
-from gapa_lightning.gapa.head import Head, Rows, fit_scales, validation_nll
+from gapa_lightning.gapa.head import Head, Rows, fit_baseline, validation_nll
 from gapa_lightning.gapa.options import Options
 from gapa_lightning.gapa.plan import Plan
 from gapa_lightning.gapa.variational import VariationalPosterior
@@ -45,12 +45,12 @@ class Search:
         check_data(model, plan, val, MIN_VALIDATION_ROWS)
         free = fit_posterior(model, plan, train, options)
         rows, task = _checked_rows(model, free, val), plan.layout.task
-        head = fit_scales(task, rows, None)
         # Each term starts with half of the variance, since a weight near zero would pass on no gradient.
-        propagated = rows.propagated.mean(0).reshape(head.baseline.numel(), -1).mean(1)
-        propagated = torch.where(propagated > 1e-30, propagated, 1)
-        halves = torch.stack([head.baseline.flatten(), head.baseline.flatten() / propagated]) / 2
-        return cls(VariationalPosterior(free, halves.to(device_of(model))), free, validation_nll(task, rows))
+        baseline = fit_baseline(task, rows).flatten()
+        propagated = rows.propagated.mean(0).reshape(len(baseline), -1).mean(1)
+        halves = torch.stack([baseline, baseline / torch.where(propagated > 1e-30, propagated, 1)]) / 2
+        current = VariationalPosterior(free, halves.to(device_of(model)))
+        return cls(current, free, validation_nll(task, rows, options.robust))
 
     @property
     def plan(self) -> Plan:
@@ -69,21 +69,20 @@ class Search:
             {"params": [*(site.stretch for site in sites), self.current.log_weights], "pace": 1.0},
         ]
 
-    def check(self, model: nn.Module, val: Reader) -> None:
+    def check(self, model: nn.Module, val: Reader, options: Options) -> None:
         """Keep the current GPs if, with θ refitted, they beat the best. Reserved rows take no part."""
         self.misses += 1
         if not all(parameter.isfinite().all() for parameter in self.parameters()):
             return
         posterior = self.current.posterior()
-        task = self.plan.layout.task
-        losses = validation_nll(task, _checked_rows(model, posterior, val))
+        losses = _losses(model, posterior, val, options)
         if val.ranks.from_first(lambda: _is_better(losses, self.losses)):
             self.best, self.losses, self.misses, self.calibration = posterior, losses, 0, None
 
-    def resumed(self, model: nn.Module, val: Reader) -> "Search":
+    def resumed(self, model: nn.Module, val: Reader, options: Options) -> "Search":
         """A copy on the model's device, scored anew, since the validation data may have changed."""
         search = Search.from_state(self.state(), device_of(model))
-        search.losses = validation_nll(self.plan.layout.task, _checked_rows(model, search.best, val))
+        search.losses = _losses(model, search.best, val, options)
         return search
 
     def calibrate(self, model: nn.Module, val: Reader, options: Options) -> None:
@@ -115,6 +114,10 @@ def _is_better(losses: Tensor, best: Tensor) -> bool:
     """Whether the gain exceeds its standard error. Chasing smaller ones overfits a small validation set."""
     gains = best - losses if len(best) == len(losses) else best.mean() - losses
     return bool(gains.mean() > gains.std() / len(gains) ** 0.5)
+
+
+def _losses(model: nn.Module, posterior: Posterior, val: Reader, options: Options) -> Tensor:
+    return validation_nll(posterior.plan.layout.task, _checked_rows(model, posterior, val), options.robust)
 
 
 def _checked_rows(model: nn.Module, posterior: Posterior, val: Reader) -> Rows:

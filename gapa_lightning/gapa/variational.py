@@ -16,6 +16,8 @@ JITTER = 1e-4
 TRAINING_KNOTS = 48
 # A lengthscale stays within this factor of the empirical one, which bounds the final table's size.
 LENGTHSCALE_RANGE = 4
+# The lengthscales' gradient costs more than all the rest, and taking it at every step gains nothing.
+STRETCH_EVERY = 10
 
 
 class VariationalGPs(nn.Module):
@@ -29,7 +31,7 @@ class VariationalGPs(nn.Module):
         self.factor = nn.Parameter(torch.linalg.cholesky(whitened).float())
         self.stretch = nn.Parameter(torch.zeros_like(free.lengthscale))
         self.log_signal = nn.Parameter(free.signal.log())
-        # Training uses a small table that is rebuilt at every step. Its knots are evenly spaced in a signed
+        # Training uses a small table, whose values change at every step. Its knots are evenly spaced in a signed
         # logarithm, so that they are dense where the data is and still reach the outliers.
         middle = free.inducing[:, free.inducing.shape[1] // 2, None]
         width = 4 * free.lengthscale[:, None]
@@ -39,19 +41,28 @@ class VariationalGPs(nn.Module):
         knots = middle + width * places.abs().expm1().copysign(places)
         self.warp = torch.cat([middle, width, ends[:, :1], step], 1).T.float().contiguous()
         self.exponents = free.exponents(knots).float()
+        self.lower = torch.ones_like(self.factor[0]).tril()
+        # The knots' whitened correlations, for as long as the lengthscales stay as they are.
+        self.whitened: Tensor | None = None
 
     def gps(self) -> NeuronGPs:
         lengthscale = self.free.lengthscale * (math.log(LENGTHSCALE_RANGE) * self.stretch.tanh()).exp()
-        return NeuronGPs(self.free.inducing, lengthscale, self.log_signal.exp(), JITTER, self.factor.tril())
+        return NeuronGPs(
+            self.free.inducing, lengthscale, self.log_signal.exp(), JITTER, self.factor * self.lower
+        )
 
-    def forward(self, h: Tensor) -> Tensor:
-        """`v(h)` for `h` of shape `(..., neurons)`."""
+    def forward(self, h: Tensor, stretch: bool) -> Tensor:
+        """`v(h)` for `h` of shape `(..., neurons)`. Only with `stretch` do the lengthscales get a gradient."""
         middle, width, first, step = self.warp
         place = _squashed((h - middle).div_(width)).sub_(first).div_(step).clamp_(0, TRAINING_KNOTS - 1.001)
         place = place.nan_to_num_(0).reshape(-1, len(step)).T
-        gps = self.gps()
-        shrink = (self.free.lengthscale / gps.lengthscale).square().float()
-        values = gps.variance_given((self.exponents * shrink[:, None, None]).exp_()).to(h.dtype)
+        gps, whitened = self.gps(), self.whitened
+        if stretch or whitened is None:
+            with torch.set_grad_enabled(stretch):
+                shrink = (self.free.lengthscale / gps.lengthscale).square().float()
+                whitened = gps.whitened(self.exponents * shrink[:, None, None])
+            self.whitened = None if stretch else whitened
+        values = gps.variance_given(whitened).to(h.dtype)
         index = place.long()
         variance = values.gather(1, index).addcmul(values.diff().gather(1, index), place.frac())
         return variance.T.reshape(h.shape)
@@ -70,17 +81,20 @@ class VariationalPosterior(nn.Module):
         self.sites = nn.ModuleList(VariationalGPs(gps) for gps in free.gps)
         self.log_weights = nn.Parameter(weights.log())
 
-    def loss(self, seen: Trace, target: Tensor) -> Tensor:
-        """The NLL of each example, `(batch,)`."""
+    def loss(self, seen: Trace, target: Tensor, step: int = 0, robust: bool = False) -> Tensor:
+        """The NLL of each example, `(batch,)`, at this step of the optimiser."""
+        stretch = step % STRETCH_EVERY == 0
         plan, layout = self.free.plan, self.free.plan.layout
         with without_autocast(target.device), torch.enable_grad():
-            variances = [gps(seen.pre(site)) for gps, site in zip(self.sites, plan.sites, strict=True)]
+            variances = [
+                gps(seen.pre(site), stretch) for gps, site in zip(self.sites, plan.sites, strict=True)
+            ]
             output = precise(seen.output.detach())
             parts = (output, layout.targets(target, output), propagate(seen, plan, variances))
             output, target, propagated = (layout.arrange(part) for part in parts)
             constant, weight = self.log_weights.exp()
             rows = (part.flatten(0, 1) for part in (output, target, constant + weight * propagated))
-            losses = row_nll(layout.task, *rows).mean(1).view(output.shape[:2])
+            losses = row_nll(layout.task, *rows, robust=robust).mean(1).view(output.shape[:2])
             known = seen.labelled(plan, target)
             return (losses if known is None else torch.where(known, losses, 0)).mean(1)
 

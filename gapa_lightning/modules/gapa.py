@@ -124,14 +124,15 @@ class GAPAModule(FrozenBackboneModule):
             train = training_reader(trainer, self.unpacker, self._total_steps)
             self._search = Search.start(backbone, train, self._val, self.options)
         else:
-            self._search = self._search.resumed(backbone, self._val)
+            self._search = self._search.resumed(backbone, self._val, self.options)
         return torch.optim.Adam(self._search.parameter_groups(), lr=self.learning_rate)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         assert self._search is not None
         inputs, target = self.unpacker(batch)
         with borrowed(self.network) as names:
-            losses = self._search.current.loss(trace(self.network, names, self._search.plan, inputs), target)
+            seen = trace(self.network, names, self._search.plan, inputs)
+            losses = self._search.current.loss(seen, target, self.global_step, self.options.robust)
         # Dividing by the padded count keeps the mean of the ranks' gradients unbiased.
         loss = losses[: real_rows(self.trainer.train_dataloader, batch_idx, len(losses))].sum() / len(losses)
         self.log("train_nll", loss.detach(), prog_bar=True, batch_size=len(losses))
@@ -146,7 +147,8 @@ class GAPAModule(FrozenBackboneModule):
         assert self._search is not None
         if self.trainer.world_size > 1:
             for parameter in self._search.parameters():
-                parameter.grad = self.trainer.strategy.reduce(parameter.grad, reduce_op="mean")
+                if parameter.grad is not None:
+                    parameter.grad = self.trainer.strategy.reduce(parameter.grad, reduce_op="mean")
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
@@ -159,7 +161,7 @@ class GAPAModule(FrozenBackboneModule):
         done = self.global_step + 1
         if done % self._check_every == 0 or done >= self._total_steps:
             assert self._search is not None and self._val is not None
-            self._search.check(self.network, self._val)
+            self._search.check(self.network, self._val, self.options)
             self._stop_if_done(done)
 
     def on_train_start(self) -> None:

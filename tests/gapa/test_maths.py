@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.optimize
 import scipy.spatial
+import scipy.stats
 import torch
 from torch import nn
 
@@ -11,7 +12,7 @@ import gapa_lightning as gl
 from gapa_lightning.gapa.neurons import NeuronGPs, empirical_gps
 from gapa_lightning.gapa.propagation import exact_variance
 from gapa_lightning.gapa.sampling import Sample, sample_keys
-from gapa_lightning.gapa.scales import fit_variance_weights
+from gapa_lightning.gapa.scales import DEGREES, fit_variance_weights, student_nll
 from gapa_lightning.gapa.table import VarianceTable
 from gapa_lightning.gapa.variational import VariationalGPs
 from tests.support import PAPER, gpytorch_variance, loader, loaders, mlp, neuron_variances, noisy, traced
@@ -128,8 +129,37 @@ def test_variational_training_starts_at_gapa_free_and_its_small_table_follows_th
     free = gps_of(h)
     gps = VariationalGPs(free)
     torch.testing.assert_close(neuron_variances(gps.gps(), h), neuron_variances(free, h), rtol=2e-3, atol=0)
-    error = (gps(h) / neuron_variances(free, h) - 1).abs()
+    error = (gps(h, False) / neuron_variances(free, h) - 1).abs()
     assert error.median() < 0.005 and error.max() < 0.15
+
+
+def test_steps_that_leave_the_lengthscales_alone_use_their_latest_values():
+    h = torch.randn(400, 5)
+    gps = VariationalGPs(gps_of(h))
+    optimiser, before = torch.optim.SGD([gps.stretch], lr=1), gps(h, False)
+    gps(h, True).mean().backward()
+    optimiser.step()
+    optimiser.zero_grad()
+    after = gps(h, False)
+    after.mean().backward()
+    assert gps.stretch.grad is None and not torch.allclose(before, after)
+    torch.testing.assert_close(after, gps(h, True))
+
+
+def test_the_robust_weights_are_scipys_student_t_optimum_and_ignore_a_wild_residual():
+    v = torch.randn(800, 1).double().exp()
+    residuals = (0.3 + v).sqrt() * torch.randn(800, 1)
+    residuals[0] = 1000
+
+    def nll(theta):
+        return -scipy.stats.t.logpdf(residuals, DEGREES, scale=(theta[0] + theta[1] * v).sqrt()).mean()
+
+    best = scipy.optimize.minimize(nll, [1, 1], bounds=[(1e-6, None), (0, None)])
+    terms = torch.stack([torch.ones_like(v), v])
+    weights = fit_variance_weights(terms, residuals.square(), torch.zeros_like(v), robust=True)[:, 0]
+    assert nll(weights) < best.fun + 2e-4 and weights.max() < 1.2
+    ours = [student_nll(residuals.square(), a + b * v).mean() for a, b in (weights, (1, 1))]
+    assert float(ours[0] - ours[1]) == pytest.approx(nll(weights) - nll([1, 1]))
 
 
 @pytest.mark.parametrize("seed", range(4))

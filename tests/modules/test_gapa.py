@@ -86,7 +86,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does():
 def test_it_stops_after_its_patience_and_keeps_the_best_gps(monkeypatch):
     scores, seen = iter([5, 4, 3, 4, 3.5, 4]), []
 
-    def scripted(task, rows):
+    def scripted(task, rows, robust):
         seen.append(rows.propagated)
         return torch.full((9,), float(next(scores)))
 
