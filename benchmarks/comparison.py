@@ -7,9 +7,7 @@ so several sets can run side by side. Peak memory is read from Linux.
 """
 
 import argparse
-import ctypes
 import itertools
-import time
 from pathlib import Path
 
 import pandas as pd
@@ -17,6 +15,7 @@ import torch
 
 from benchmarks.rivals import rivals
 from benchmarks.sets import SETS, trained
+from benchmarks.timing import measured
 from gapa_lightning.conformal import is_reserved
 from gapa_lightning.gapa.head import Rows, fit_head
 from gapa_lightning.gapa.outputs import OutputLayout
@@ -45,20 +44,6 @@ def scores(fitted, val, test, task):
         for metric in (NLL, CRPS, CQM) if regression else (NLL, Brier, ECE):
             results[f"{metric.__name__} {law}".strip()] = float(metric()(prediction, test[1]))
     return results
-
-
-def measured(work):
-    """The result, its seconds, and how far the process's memory rose, in MiB."""
-
-    def status(field):
-        return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) / 1024
-
-    # Memory that an earlier row freed would otherwise be reused unseen.
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before, start = status("VmRSS:"), time.process_time()
-    result = work()
-    return result, time.process_time() - start, status("VmHWM:") - before
 
 
 def run_row(fit, model, data):

@@ -1,8 +1,8 @@
 """laplace-torch's all-weights variances for an MLP, without its dense Jacobians.
 
-A linear layer's Jacobian is the outer product of its input `a` and the gradient `g` at its output. Keeping the
-two apart gives the same numbers hundreds of times as fast, so the peers are tuned and scored on as many rows as
-GAPA is, and VaLLA takes thousands of steps where it would take dozens.
+A linear layer's Jacobian is the outer product of its input `a` and the gradient `g` at its output. Keeping
+the two apart gives the same numbers far faster, so the peers are tuned and scored on as many rows as GAPA is,
+and VaLLA takes thousands of steps where it would take dozens.
 """
 
 import copy

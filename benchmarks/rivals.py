@@ -57,7 +57,7 @@ def gapa(model, data, task, **options):
 
 
 def laplace(model, data, task, *, method, values=None, layerwise=False, **options):
-    """`values` bounds the dense Jacobians of the training rows. A fiftieth as many validation rows is read."""
+    """`values` bounds the dense Jacobians of the training rows, and a fiftieth of it those of validation."""
     (x, y), (val_x, val_y) = data.splits["train"], data.splits["val"]
     caps = [f"{options['seconds']:g} s"] if "seconds" in options else []
     if values:

@@ -3,14 +3,19 @@
 python -m benchmarks.speed
 """
 
+import copy
+import functools
 import time
 
 import pandas as pd
 import torch
+from laplace import Laplace
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import gapa_lightning as gl
 from benchmarks.sets import PAPER, trained
-from benchmarks.timing import relative_times
+from benchmarks.timing import measured, relative_times
 
 SETTINGS = {
     "the paper's method": PAPER,
@@ -20,31 +25,58 @@ SETTINGS = {
 }
 
 
+class Traced(nn.Module):
+    """The same network behind a forward of its own, which GAPA has to watch."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model(x)
+
+
+def laplace(model, x, y, weights, hessian, rows):
+    """laplace-torch's own call on the bare layers, `rows` at a time, with none of our code around it."""
+    estimator = Laplace(copy.deepcopy(model.network), "regression", weights, hessian)
+    estimator.fit(DataLoader(TensorDataset(model._standardised(x), y), 256))
+    return lambda x: [estimator(part) for part in model._standardised(x).split(rows)]
+
+
 def main():
     model, data = trained("airline")
     train, val = (
         list(zip(*(part.split(256) for part in data.splits[s]), strict=True)) for s in ("train", "val")
     )
-    forward = torch.no_grad()(model)
-    gl.fit(model, train[:20], val[:20])
-    fitted, table = {}, {}
+    forward, fitted = torch.no_grad()(model), {}
 
     def fit(name):
         fitted[name] = gl.fit(model, train, val, **SETTINGS[name])
 
     calls = {"": lambda: [forward(x) for x, _ in train + val]} | {n: lambda n=n: fit(n) for n in SETTINGS}
+    table = {}
     table["fit"], seconds = relative_times(calls, 2)
     print(f"One pass over the data takes {seconds:.2f} s, on {torch.get_num_threads()} threads")
-    for rows in (1, 256, 4096):
+    for name, options in {"the paper's method, traced": PAPER, "the defaults, traced": {}}.items():
+        fitted[name] = gl.fit(Traced(model), train[::10], val[::10], **options)
+    peer = functools.partial(laplace, model, *(part[:2048] for part in data.splits["train"]))
+    fitted["Laplace, last layer"] = peer("last_layer", "full", 4096)
+    fitted["Laplace, last layer KFAC"] = peer("last_layer", "kron", 4096)
+    dense = peer("all", "kron", 32)
+    for rows, rounds, repeats in ((1, 21, 30), (256, 61, 10), (4096, 15, 2)):
         x = data.splits["test"][0][:rows]
-        calls = {"": lambda x=x: forward(x)} | {n: lambda g=g, x=x: g(x) for n, g in fitted.items()}
-        table[f"predict {rows}"], seconds = relative_times(calls, 15, repeats=2 if rows > 256 else 30)
+        calls = {name: functools.partial(call, x) for name, call in ({"": forward} | fitted).items()}
+        table[f"predict {rows}"], seconds = relative_times(calls, rounds, repeats)
         print(f"One forward pass of {rows} rows takes {seconds * 1000:.3f} ms")
+        if rows <= 256:
+            table[f"predict {rows}"]["Laplace, KFAC"] = (
+                relative_times({"": lambda x=x: dense(x)}, 3)[1] / seconds
+            )
     print(pd.DataFrame(table).iloc[1:].round(2).to_string())
     for share in (10, 1):
-        start = time.perf_counter()
-        gl.fit(model, train[: len(train) // share], val[: len(val) // share])
-        print(f"Fitting the defaults on 1/{share} of the rows takes {time.perf_counter() - start:.2f} s")
+        parts = train[: len(train) // share], val[: len(val) // share]
+        _, seconds, memory = measured(functools.partial(gl.fit, model, *parts), time.perf_counter)
+        print(f"Fitting the defaults on 1/{share} of the rows takes {seconds:.2f} s and {memory:.0f} MiB")
 
 
 if __name__ == "__main__":

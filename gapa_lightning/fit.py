@@ -16,13 +16,13 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from gapa_lightning.batches import Reader, as_loaders
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.batches import Reader, as_loaders, check_rereadable
+from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.gapa.backbone import borrowed, device_of
 from gapa_lightning.gapa.calibration import Calibration
 from gapa_lightning.gapa.fitting import fit_free, no_validation_error
 from gapa_lightning.gapa.model import GAPA
-from gapa_lightning.gapa.options import Options, check_choice
+from gapa_lightning.gapa.options import Options
 from gapa_lightning.modules.gapa import GAPAModule
 from gapa_lightning.ranks import Ranks
 from gapa_lightning.trainer.data import attached, check_device, validating
@@ -84,21 +84,20 @@ def fit(
     check_device(device_of(model))
     if not as_loaders(val_loader):
         raise no_validation_error()
+    data = {"training": as_loaders(train_loader), "validation": as_loaders(val_loader)}
+    for name, loaders in data.items():
+        for loader in loaders:
+            check_rereadable(name, loader)
     with torch.inference_mode(False):
-        train, val = (
-            _reader(*data, model, options)
-            for data in (("training", train_loader), ("validation", val_loader))
-        )
         if method == "variational":
-            return GAPA(
-                model, _train_module(model, as_loaders(train_loader), as_loaders(val_loader), options)
-            )
+            return GAPA(model, _train_module(model, data["training"], data["validation"], options))
+        train, val = (_reader(name, loaders, model, options) for name, loaders in data.items())
         # A LightningModule's batch hooks see it in eval mode.
         with borrowed(model):
             return GAPA(model, fit_free(model, train, val, options))
 
 
-def _reader(name: str, loaders: Any, model: nn.Module, options: Options) -> Reader:
+def _reader(name: str, loaders: list[Any], model: nn.Module, options: Options) -> Reader:
     device, unpacker = device_of(model), Unpacker(model, options.unpack)
 
     def prepare(batch: Any, loader: int) -> tuple[Inputs, Tensor]:
@@ -110,7 +109,7 @@ def _reader(name: str, loaders: Any, model: nn.Module, options: Options) -> Read
             )
             return unpacker(model.on_after_batch_transfer(batch, loader))
 
-    return Reader(name, as_loaders(loaders), prepare, Ranks(), progress=sys.stderr.isatty())
+    return Reader(name, loaders, prepare, Ranks(), progress=sys.stderr.isatty())
 
 
 def _train_module(model: nn.Module, train: list[Any], val: list[Any], options: Options) -> Calibration:

@@ -12,7 +12,7 @@ from torchmetrics.functional.classification import binary_auroc
 from torchmetrics.utilities import dim_zero_cat
 
 from gapa_lightning.conformal import check_level
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.targets import IGNORED, aligned
 
@@ -168,8 +168,7 @@ class UnfamiliarAUROC(Metric):
     labels: list[Tensor]
 
     def __init__(self, score: str = "novelty", **kwargs: Any) -> None:
-        if score not in ("novelty", "entropy"):
-            raise GAPAError(f'The score {score!r} is unknown. Pass "novelty" or "entropy".')
+        check_choice("score", score, ("novelty", "entropy"))
         super().__init__(**kwargs)
         self.score = score
         self.add_state("scores", [], dist_reduce_fx="cat")

@@ -12,11 +12,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
 
 from gapa_lightning.batches import Reader, check_rereadable, is_in_memory
 from gapa_lightning.callbacks.files import calibration_name, checkpoint_folder, find_calibration
 from gapa_lightning.callbacks.handoff import Handoff
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.gapa.backbone import borrowed, check_copy, fingerprint, frozen_copy
 from gapa_lightning.gapa.fitting import (
     MIN_VALIDATION_ROWS,
@@ -26,8 +27,9 @@ from gapa_lightning.gapa.fitting import (
     no_validation_error,
 )
 from gapa_lightning.gapa.model import GAPA, restore
-from gapa_lightning.gapa.options import Options, check_choice
+from gapa_lightning.gapa.options import Options
 from gapa_lightning.modules.predictor import PredictorModule
+from gapa_lightning.prediction import Prediction
 from gapa_lightning.storage import read_torch_file
 from gapa_lightning.trainer.data import (
     attached,
@@ -87,6 +89,8 @@ class GAPACallback(Callback):
         self._path: Path | None = None
         self._handoff = Handoff()
         self._scoreboard = Scoreboard()
+        # The current test batch's prediction and target, for the report.
+        self._tested: tuple[Prediction, Tensor] | None = None
 
     @property
     def gapa(self) -> GAPA:
@@ -241,11 +245,12 @@ class GAPACallback(Callback):
         # Before the step, which may change the batch, as by popping its labels.
         inputs, target = Unpacker(pl_module, self._options.unpack)(batch)
         inputs = inputs.map(torch.clone)
-        prediction = self.gapa(*inputs.args, **inputs.kwargs)
-        self._scoreboard.update(trainer.test_dataloaders, dataloader_idx, batch_idx, prediction, target)
+        self._tested = self.gapa(*inputs.args, **inputs.kwargs), target.clone()
+        self._scoreboard.update(trainer.test_dataloaders, dataloader_idx, batch_idx, *self._tested)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._scoreboard.log(pl_module, "test_gapa")
+        self._tested = None
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._follow_to_cpu()

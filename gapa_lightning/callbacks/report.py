@@ -7,15 +7,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import CometLogger, Logger, MLFlowLogger
 from lightning.pytorch.utilities import rank_zero_info
 from matplotlib.figure import Figure
-from torch import Tensor
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from gapa_lightning.callbacks.output import writing
-from gapa_lightning.callbacks.source import check_error_bars, find_predictor
+from gapa_lightning.callbacks.source import check_error_bars, tested_batch
 from gapa_lightning.datamodules.table.datasets import Context, TableRows
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.modules.predictor import PredictorModule
-from gapa_lightning.prediction import Prediction
 from gapa_lightning.report.evidence import Evidence
 from gapa_lightning.report.page import Page
 from gapa_lightning.storage import StrPath, atomic_write
@@ -47,23 +44,6 @@ class ReportWriter(Callback):
         self._target = Path(self._path or Path(trainer.log_dir or ".") / "report.html").expanduser()
         self._evidence, self._scoreboard = {}, Scoreboard()
 
-    def on_test_batch_start(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: int = 0,
-    ) -> None:
-        # Before the user's own step, which may change the batch.
-        if not isinstance(pl_module, PredictorModule):
-            predictor, unpacker = find_predictor(trainer, pl_module)
-            inputs, target = unpacker(batch)
-            inputs = inputs.map(Tensor.clone)
-            self._add(
-                trainer, dataloader_idx, batch_idx, predictor(*inputs.args, **inputs.kwargs), target.clone()
-            )
-
     def on_test_batch_end(
         self,
         trainer: Trainer,
@@ -73,13 +53,12 @@ class ReportWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if isinstance(pl_module, PredictorModule):
-            self._add(trainer, dataloader_idx, batch_idx, outputs["prediction"], outputs["target"])
-
-    def _add(
-        self, trainer: Trainer, dataloader_idx: int, batch_idx: int, prediction: Prediction, target: Tensor
-    ) -> None:
-        scored = trainer.test_dataloaders, dataloader_idx, batch_idx, prediction, target
+        scored = (
+            trainer.test_dataloaders,
+            dataloader_idx,
+            batch_idx,
+            *tested_batch(trainer, pl_module, outputs),
+        )
         self._scoreboard.update(*scored)
         if real := without_repeats(*scored):
             self._evidence.setdefault(dataloader_idx, Evidence(ranks_of(trainer))).add(*real)

@@ -1,8 +1,10 @@
 """Where a run's predictions come from: the module itself, or a `GAPACallback` beside it."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
 
 from gapa_lightning.callbacks.gapa import GAPACallback
 from gapa_lightning.errors import GAPAError
@@ -32,5 +34,18 @@ def find_predictor(
     check_error_bars(trainer, pl_module)
     if isinstance(pl_module, PredictorModule):
         return getattr(pl_module, "gapa", pl_module), pl_module.unpacker
-    callback = next(c for c in callbacks_of(trainer) if isinstance(c, GAPACallback))
+    callback = _gapa_callback(trainer)
     return callback.gapa, Unpacker(pl_module, callback._options.unpack)
+
+
+def tested_batch(trainer: Trainer, pl_module: LightningModule, outputs: Any) -> tuple[Prediction, Tensor]:
+    """The prediction and the target of the test step that has just returned `outputs`."""
+    if isinstance(pl_module, PredictorModule):
+        return outputs["prediction"], outputs["target"]
+    tested = _gapa_callback(trainer)._tested
+    assert tested is not None
+    return tested
+
+
+def _gapa_callback(trainer: Trainer) -> GAPACallback:
+    return next(c for c in callbacks_of(trainer) if isinstance(c, GAPACallback))

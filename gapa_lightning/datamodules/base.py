@@ -35,7 +35,7 @@ class Rows(Dataset[Pair]):
         return self.x.index_select(0, index), self.y.index_select(0, index)
 
 
-def _already_collated(batch: Any) -> Any:
+def already_collated(batch: Any) -> Any:
     return batch
 
 
@@ -89,4 +89,4 @@ class SplitDataModule(LightningDataModule, ABC):
         # Outside a Trainer, as with gl.fit, nobody else calls setup.
         self.setup()
         rows = Rows(*self.splits[split])
-        return DataLoader(rows, batch_size=batch_size, shuffle=shuffle, collate_fn=_already_collated)
+        return DataLoader(rows, batch_size=batch_size, shuffle=shuffle, collate_fn=already_collated)

@@ -68,7 +68,7 @@ def fingerprint(model: nn.Module) -> str:
 
 
 def write_counts(modules: dict[nn.Module, str]) -> list[tuple[int, int]]:
-    """Changes whenever a layer or a weight is replaced or written to, and costs far less than a fingerprint."""
+    """Changes when a layer or a weight is replaced or written to. It costs far less than a fingerprint."""
     try:
         return [(id(child), 0) for module in modules for child in module._modules.values()] + [
             (id(tensor), tensor._version)

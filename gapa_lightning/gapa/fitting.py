@@ -163,12 +163,16 @@ def _check_rows(rows: int, least: int, reader: Reader) -> None:
         )
 
 
-def _checked(seen: Trace, plan: Plan, batch: Batch, reader: Reader) -> Tensor:
-    """The batch's targets with the axes of the output, once both are known to be finite."""
-    if not seen.output.isfinite().all():
+def check_finite(output: Tensor, batch: Batch, reader: Reader) -> None:
+    if not output.isfinite().all():
         raise non_finite_error(reader.name, batch.inputs)
     if not batch.target.isfinite().all():
         raise GAPAError(f"The {reader.name} targets hold NaN or infinity. Remove those rows.")
+
+
+def _checked(seen: Trace, plan: Plan, batch: Batch, reader: Reader) -> Tensor:
+    """The batch's targets with the axes of the output, once both are known to be finite."""
+    check_finite(seen.output, batch, reader)
     if reader.name == "training" and plan.layout.task != "regression":
         # Training labels go unused here, and may be soft, as with mixup.
         return batch.target

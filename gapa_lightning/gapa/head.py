@@ -10,7 +10,10 @@ from torch import Tensor
 from gapa_lightning.conformal import Conformal
 from gapa_lightning.gapa.joint import Familiarity
 from gapa_lightning.gapa.outputs import OutputLayout
-from gapa_lightning.gapa.scales import (
+from gapa_lightning.noise import NoiseLaw, fit_noise_law
+from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
+from gapa_lightning.records import Record
+from gapa_lightning.scales import (
     class_nll,
     fit_temperature_weights,
     fit_variance_weights,
@@ -18,9 +21,6 @@ from gapa_lightning.gapa.scales import (
     refit_variance_weights,
     student_nll,
 )
-from gapa_lightning.noise import NoiseLaw, fit_noise_law
-from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
-from gapa_lightning.records import Record
 
 # Far from the data the variance gains this many times the constant one: four times the width in all.
 FLOOR = 15

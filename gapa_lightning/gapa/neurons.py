@@ -1,6 +1,7 @@
 """One 1-D GP for each neuron. Its mean is the activation, so only its variance is ever computed."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -46,15 +47,19 @@ class NeuronGPs(Record):
         """`L`, with `L Lᵀ = (K + σ_n² I) / σ_f²`."""
         return torch.linalg.cholesky(self.exponents(self.inducing).exp_() + self.noise * self.identity)
 
+    @cached_property
+    def whitener(self) -> Tensor:
+        """`L⁻¹`. It is kept, because a factorisation makes the host wait for a GPU."""
+        return torch.linalg.solve_triangular(self.cholesky(), self.identity, upper=False)
+
     def variance(self, h: Tensor) -> Tensor:
         """`v(h)`, `(neurons, points)`."""
         return self.variance_given(self.whitened(self.exponents(h)))
 
     def whitened(self, exponents: Tensor) -> Tensor:
         """`a = L⁻¹ k(Z, h) / σ_f²`, from the `exponents` of `h`, which it overwrites."""
-        whitener = torch.linalg.solve_triangular(self.cholesky(), self.identity, upper=False)
         # Below the floor the kernel is nil anyway, and denormal numbers are slow.
-        return exponents.clamp_min_(-50).exp_() @ whitener.mT.to(exponents.dtype)
+        return exponents.clamp_min_(-50).exp_() @ self.whitener.mT.to(exponents.dtype)
 
     def variance_given(self, whitened: Tensor) -> Tensor:
         """`v = σ_f² (1 - aᵀa + aᵀSa)`, where `S` is whitened, or 0 if free."""

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.unpacking import Unpack
 
 TASKS = ("regression", "classification", "binary")
@@ -36,8 +36,3 @@ class Options:
             raise GAPAError(f'layers is {self.layers!r}. Pass "first", "all" or a list of module names.')
         if self.unpack is not None and not callable(self.unpack):
             raise GAPAError("unpack is not a function. Pass unpack=lambda batch: (inputs, target).")
-
-
-def check_choice(name: str, value: object, choices: Sequence[object]) -> None:
-    if value not in choices:
-        raise GAPAError(f"{name} is {value!r}. Pass one of {', '.join(map(repr, choices))}.")

@@ -31,7 +31,7 @@ class VariationalGPs(nn.Module):
         self.factor = nn.Parameter(torch.linalg.cholesky(whitened).float())
         self.stretch = nn.Parameter(torch.zeros_like(free.lengthscale))
         self.log_signal = nn.Parameter(free.signal.log())
-        # Training uses a small table, whose values change at every step. Its knots are evenly spaced in a signed
+        # Training uses a small table that changes at every step. Its knots are evenly spaced in a signed
         # logarithm, so that they are dense where the data is and still reach the outliers.
         middle = free.inducing[:, free.inducing.shape[1] // 2, None]
         width = 4 * free.lengthscale[:, None]
@@ -52,7 +52,7 @@ class VariationalGPs(nn.Module):
         )
 
     def forward(self, h: Tensor, stretch: bool) -> Tensor:
-        """`v(h)` for `h` of shape `(..., neurons)`. Only with `stretch` do the lengthscales get a gradient."""
+        """`v(h)` for `h` of shape `(..., neurons)`. Only `stretch` gives the lengthscales a gradient."""
         middle, width, first, step = self.warp
         place = _squashed((h - middle).div_(width)).sub_(first).div_(step).clamp_(0, TRAINING_KNOTS - 1.001)
         place = place.nan_to_num_(0).reshape(-1, len(step)).T

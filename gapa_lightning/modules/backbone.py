@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gapa_lightning.batches import real_rows
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.modules.scaling import flat_pair, measure_scaling
 from gapa_lightning.storage import check_version
 
@@ -66,12 +66,9 @@ class BackboneModule(LightningModule):
         class_loss: Literal["cross_entropy", "mse"] = "cross_entropy",
     ) -> None:
         super().__init__()
-        if activation not in ACTIVATIONS:
-            raise GAPAError(f"There is no activation {activation!r}. Choose from {', '.join(ACTIVATIONS)}.")
-        if schedule not in ("cosine", "constant"):
-            raise GAPAError(f"There is no schedule {schedule!r}. Choose from cosine, constant.")
-        if class_loss not in ("cross_entropy", "mse"):
-            raise GAPAError(f"There is no class_loss {class_loss!r}. Choose from cross_entropy, mse.")
+        check_choice("activation", activation, ACTIVATIONS)
+        check_choice("schedule", schedule, ("cosine", "constant"))
+        check_choice("class_loss", class_loss, ("cross_entropy", "mse"))
         positive = dict(depth=depth, width=width, learning_rate=learning_rate, steps=steps)
         for name, value in (positive | {"weight_variance": weight_variance}).items():
             if value is not None and not value > 0:

@@ -35,9 +35,6 @@ class FrozenBackboneModule(PredictorModule):
             raise GAPAError(f"backbone is the text {backbone!r}. Pass a file as backbone_checkpoint=.")
         self.backbone = None if backbone is None else frozen_copy(backbone)
         self._unread_checkpoint, self._unpack = backbone_checkpoint, unpack
-        # What is fitted takes its shapes from the data, after DDP has wrapped the module and the precision
-        # plugin has cast it. So it lives outside the module, and this parameter satisfies Lightning.
-        self.anchor = nn.Parameter(torch.zeros(()))
 
     @property
     def network(self) -> nn.Module:

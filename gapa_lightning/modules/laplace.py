@@ -9,13 +9,12 @@ from torch.utils._pytree import tree_map_only
 
 from gapa_lightning.batches import Reader
 from gapa_lightning.conformal import is_reserved
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.gapa.backbone import borrowed
-from gapa_lightning.gapa.discovery import non_finite_error
-from gapa_lightning.gapa.fitting import MIN_VALIDATION_ROWS, check_data, make_plan
+from gapa_lightning.gapa.fitting import MIN_VALIDATION_ROWS, check_data, check_finite, make_plan
 from gapa_lightning.gapa.hashing import scramble
 from gapa_lightning.gapa.head import Head, Rows, fit_head
-from gapa_lightning.gapa.options import Options, check_choice
+from gapa_lightning.gapa.options import Options
 from gapa_lightning.gapa.outputs import OutputLayout, select_output
 from gapa_lightning.modules.frozen import FrozenBackboneModule
 from gapa_lightning.modules.laplace_fit import ELLA_ROWS, METHODS, Approximation, Units, import_laplace
@@ -108,7 +107,6 @@ class LaplaceModule(FrozenBackboneModule):
         return torch.optim.SGD([self.anchor], lr=0)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        # Lightning writes no checkpoint until a step has been taken.
         self.trainer.should_stop = True
         return 0 * self.anchor
 
@@ -150,10 +148,7 @@ class LaplaceModule(FrozenBackboneModule):
             if len(x) != 1 or not isinstance(x[0], Tensor) or not x[0].is_floating_point():
                 raise GAPAError("LaplaceModule needs a network of one float tensor. Use GAPAModule.")
             output = layout.batched(self._output(x[0]))
-            if not output.isfinite().all():
-                raise non_finite_error(reader.name, batch.inputs)
-            if not batch.target.isfinite().all():
-                raise GAPAError(f"The {reader.name} targets hold NaN or infinity. Remove those rows.")
+            check_finite(output, batch, reader)
             flat = [layout.arrange(part)[:, 0] for part in (output, layout.targets(batch.target, output))]
             parts.append((x[0], *flat, batch.rows))
         columns = [torch.cat(column) for column in zip(*parts, strict=True)]

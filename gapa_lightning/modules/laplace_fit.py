@@ -115,7 +115,7 @@ class Approximation:
             time.monotonic() + (torch.inf if seconds is None else seconds),
             self.estimator.num_inducing,
         )
-        # Its k-means holds rows × inducing points × inputs values at once, so it starts on a share of the rows.
+        # Its k-means holds rows × inducing points × inputs values at once, so it starts on part of the rows.
         start = TensorDataset(*data[: max(points, KMEANS_VALUES // (points * data[0][0].numel()))])
         self.estimator.fit(DataLoader(start, VALLA_BATCH), iterations=1, lr=VALLA_LEARNING_RATE)
         loader = DataLoader(data, VALLA_BATCH, shuffle=True)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor, nn
+from torch import Tensor
 
 from gapa_lightning.batches import Reader
 from gapa_lightning.callbacks.writer import PredictionWriter
@@ -76,8 +76,6 @@ class NNGPModule(PredictorModule):
         )
         # Code is never stored.
         self.save_hyperparameters(ignore=["activation"] if callable(activation) else None)
-        # DDP needs a parameter, and Lightning writes no checkpoint until an optimiser has stepped.
-        self.anchor = nn.Parameter(torch.zeros(()))
 
     def forward(self, x: Tensor) -> Prediction:
         return self.nngp.to(self.device)(x)

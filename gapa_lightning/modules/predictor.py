@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from gapa_lightning.prediction import Prediction
 from gapa_lightning.trainer.scores import Scoreboard
@@ -17,6 +17,10 @@ class PredictorModule(LightningModule):
     def __init__(self) -> None:
         super().__init__()
         self._scoreboard = Scoreboard()
+        # What is fitted takes its shapes from the data, after DDP has wrapped the module and the precision
+        # plugin has cast it, so it lives outside the module. But DDP needs a parameter, and Lightning writes
+        # no checkpoint until an optimiser has stepped.
+        self.anchor = nn.Parameter(torch.zeros(()))
 
     @property
     def unpacker(self) -> Unpacker:

@@ -4,14 +4,13 @@ import dataclasses
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gapa_lightning.conformal import Conformal, is_reserved
-from gapa_lightning.minimise import minimise
 from gapa_lightning.noise import NoiseLaw, fit_noise_law
 from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.records import Record
+from gapa_lightning.scales import fit_temperature_weights
 from gapa_lightning.targets import aligned
 
 
@@ -75,12 +74,9 @@ def _per_row(epistemic: Tensor) -> Tensor:
 @torch.inference_mode(False)
 def _temperature_weights(terms: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
     """`θ > 0` that minimises the NLL of `scores / √(terms · θ)`, for terms `(rows, count)`."""
-    sizes = terms.mean(0).clamp_min(1e-300) / scores.square().mean().clamp_min(1e-300)
-    # One row's worth of smoothing keeps the temperature above zero when every row is right.
-    smoothing, basis, scores, labels = 1 / (len(labels) + 2), terms / sizes, scores.clone(), labels.clone()
-
-    def loss(log_weights: Tensor) -> Tensor:
-        temperature = (basis @ log_weights.clamp(-15, 15).exp()).sqrt()[:, None]
-        return F.cross_entropy(scores / temperature, labels, label_smoothing=smoothing)
-
-    return minimise(loss, torch.full_like(sizes, -2), steps=50).clamp(-15, 15).exp() / sizes
+    # The fit starts at a temperature of 1, and scores are far smaller than logits.
+    unit = scores.square().mean().clamp_min(1e-300) / 8
+    terms, labels = terms.T[..., None].clone(), labels[:, None].clone()
+    return unit * fit_temperature_weights(
+        terms, scores / unit.sqrt(), labels, torch.zeros_like(terms[0]), False
+    )

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gapa_lightning.conformal import is_reserved
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.nngp.calibration import calibrate
 from gapa_lightning.nngp.fitted import Fitted, Settings, restored, stored
 from gapa_lightning.nngp.gram import Gram
@@ -73,10 +73,10 @@ class NNGP:
             choose = LADDERS if kernel is None else ()
         self.choose = [choose] if isinstance(choose, str) else list(choose)
         for name in self.choose:
-            _check_choice("name to choose", name, LADDERS)
-        _check_choice("criterion", criterion, ("likelihood", "validation"))
-        _check_choice("noise", noise, ("learned", "gaussian"))
-        _check_choice("scaling", scaling, get_args(Mode))
+            check_choice("A name in choose", name, LADDERS)
+        check_choice("criterion", criterion, ("likelihood", "validation"))
+        check_choice("noise", noise, ("learned", "gaussian"))
+        check_choice("scaling", scaling, get_args(Mode))
         self._kernel, self._noise_variance = NNGPKernel() if kernel is None else kernel, noise_variance
         self.criterion, self.noise, self.scaling = criterion, noise, scaling
         self.sharded, self.progress = sharded, progress
@@ -218,11 +218,6 @@ def _digest(*tensors: Tensor) -> str:
     for tensor in tensors:
         digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def _check_choice(what: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
-        raise GAPAError(f"There is no {what} {value!r}. Choose from {', '.join(choices)}.")
 
 
 def _report_doubts(fitted: Fitted, targets: Tensor) -> None:

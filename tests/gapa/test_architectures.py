@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import gapa_lightning as gl
 from gapa_lightning.metrics import NLL, Accuracy, Coverage
@@ -247,3 +249,42 @@ def test_padded_targets_of_a_per_token_regression_count_for_nothing(method, fill
     assert gapa(ids).std[ids > 0].median() == pytest.approx(0.1, rel=0.15)
     expected = -gapa(ids).log_prob(y)[ids > 0].mean()
     assert NLL()(gapa(ids), y.masked_fill(ids == 0, -100)) == pytest.approx(float(expected))
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        masked = "index" in func.__name__ and any(
+            t.dtype is torch.bool for t in tree_leaves(args[1:2]) if torch.is_tensor(t)
+        )
+        self.names.add("mask" if masked else func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("kind", [None, nets.Residual, nets.Convolutional, nets.Segmenter])
+def test_a_prediction_runs_no_operator_that_would_wait_for_a_gpu(kind):
+    if kind is None:
+        # The outlier sends the first layer's neurons past their table.
+        model = mlp()
+        train, val = loaders(model)
+        train.dataset.tensors[0][0] = 1e5
+        gapa, inputs = gl.fit(model, train, val), [torch.randn(4, 3)]
+        assert len(gapa._calibration.posterior.tables[0].direct)
+    else:
+        model = kind().double().eval()
+        gapa, inputs = gl.fit(model, batches(model, 2), batches(model, 2), noise="gaussian"), model.inputs(4)
+    for _ in range(2):
+        with Operators() as seen:
+            gapa(*inputs).interval(0.9)
+    assert "gather" in seen.names
+    assert not seen.names & {
+        "_local_scalar_dense",
+        "nonzero",
+        "mask",
+        "equal",
+        "_linalg_check_errors",
+        "lift_fresh",
+    }

@@ -12,9 +12,9 @@ import gapa_lightning as gl
 from gapa_lightning.gapa.neurons import NeuronGPs, empirical_gps
 from gapa_lightning.gapa.propagation import exact_variance
 from gapa_lightning.gapa.sampling import Sample, sample_keys
-from gapa_lightning.gapa.scales import DEGREES, fit_variance_weights, student_nll
 from gapa_lightning.gapa.table import VarianceTable
 from gapa_lightning.gapa.variational import VariationalGPs
+from gapa_lightning.scales import DEGREES, fit_variance_weights, student_nll
 from tests.support import PAPER, gpytorch_variance, loader, loaders, mlp, neuron_variances, noisy, traced
 
 

@@ -9,7 +9,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader
 
-from gapa_lightning.datamodules.base import EVALUATION_BATCH_SIZE, Pair, _already_collated
+from gapa_lightning.datamodules.base import EVALUATION_BATCH_SIZE, Pair, already_collated
 from gapa_lightning.datamodules.table.datasets import NewRows, TableRows
 from gapa_lightning.datamodules.table.options import MISSING, Options, listed, name_key
 from gapa_lightning.datamodules.table.reading import (
@@ -20,7 +20,7 @@ from gapa_lightning.datamodules.table.reading import (
     read_held_out,
 )
 from gapa_lightning.datamodules.table.split import Split
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.ranks import Ranks
 from gapa_lightning.storage import StrPath, check_version, read_torch_file
 
@@ -82,8 +82,7 @@ class TableDataModule(LightningDataModule):
         batch_size: int = 256,
     ) -> None:
         super().__init__()
-        if split not in ("random", "order"):
-            raise GAPAError(f"There is no split {split!r}. Choose from random, order.")
+        check_choice("split", split, ("random", "order"))
         if not (val_share > 0 and test_share >= 0 and val_share + test_share < 1):
             raise GAPAError(
                 f"val_share is {val_share} and test_share {test_share}. Pass shares such as 0.2 that leave "
@@ -161,13 +160,13 @@ class TableDataModule(LightningDataModule):
         self._learnt, self._splits, self._backbone_file = learnt, {}, None
 
     def train_dataloader(self) -> DataLoader[Pair]:
-        return DataLoader(self._rows("train"), self.batch_size, shuffle=True, collate_fn=_already_collated)
+        return DataLoader(self._rows("train"), self.batch_size, shuffle=True, collate_fn=already_collated)
 
     def val_dataloader(self) -> DataLoader[Pair]:
-        return DataLoader(self._rows("val"), EVALUATION_BATCH_SIZE, collate_fn=_already_collated)
+        return DataLoader(self._rows("val"), EVALUATION_BATCH_SIZE, collate_fn=already_collated)
 
     def test_dataloader(self) -> DataLoader[Pair]:
-        return DataLoader(self._rows("test"), EVALUATION_BATCH_SIZE, collate_fn=_already_collated)
+        return DataLoader(self._rows("test"), EVALUATION_BATCH_SIZE, collate_fn=already_collated)
 
     def predict_dataloader(self) -> DataLoader[Any]:
         if self.paths["predict"] is None:
@@ -177,7 +176,7 @@ class TableDataModule(LightningDataModule):
         trainer = self.trainer
         ranks = Ranks() if trainer is None else Ranks(trainer.global_rank, trainer.world_size)
         rows = NewRows(self.paths["predict"], self._options, self._known().encoding, ranks)
-        return DataLoader(rows, batch_size=None, collate_fn=_already_collated)
+        return DataLoader(rows, batch_size=None, collate_fn=already_collated)
 
     def _known(self) -> Learnt:
         if self._backbone_file is not None:

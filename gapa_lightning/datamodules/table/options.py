@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.errors import GAPAError, check_choice
 
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "?", "-")
 
@@ -31,9 +31,8 @@ class Options:
     sheet: str | None = None
 
     def __post_init__(self) -> None:
-        for name, choices in (("task", ("regression", "classification")), ("decimal", (".", ","))):
-            if getattr(self, name) not in (*choices, None):
-                raise GAPAError(f"{name} is {getattr(self, name)!r}. Choose from {listed(choices)}.")
+        check_choice("task", self.task, ("regression", "classification", None))
+        check_choice("decimal", self.decimal, (".", ",", None))
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise GAPAError(f"separator is {self.separator!r}. Pass one character, such as ';', or 'tab'.")
         if not self.targets:
