@@ -1,4 +1,4 @@
-"""Test scores and coverage of both methods, with each noise law, beside a constant variance.
+"""Test scores and coverage of both methods, beside a constant variance.
 
 python -m benchmarks.intervals airline flights taxi-sample
 python -m benchmarks.intervals concrete --seeds 5
@@ -6,16 +6,12 @@ python -m benchmarks.intervals concrete --seeds 5
 
 import argparse
 import dataclasses
-import time
 
 import pandas as pd
 import torch
 
 import gapa_lightning as gl
 from benchmarks.sets import SETS, trained
-from gapa_lightning.fit import _reader
-from gapa_lightning.gapa.fitting import calibrate
-from gapa_lightning.gapa.options import Options
 from gapa_lightning.metrics import CQM, CRPS, NLL, Coverage
 
 
@@ -25,13 +21,6 @@ def predict(gapa, x):
     return dataclasses.replace(
         parts[0], **{name: torch.cat([getattr(p, name) for p in parts]) for name in fields}
     )
-
-
-def with_gaussian_noise(gapa, data):
-    """What `noise="gaussian"` would have given: the GPs do not depend on the noise law."""
-    options = Options(noise="gaussian")
-    val = _reader("validation", data.val_dataloader(), gapa.model, options)
-    return gl.GAPA(gapa.model, calibrate(gapa.model, gapa._calibration.posterior, val, options))
 
 
 def scores(prediction, y):
@@ -48,6 +37,7 @@ def main():
     parser.add_argument("sets", nargs="+", choices=SETS)
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--split", default="test", choices=["val", "test"])
+    parser.add_argument("--noise", default="learned", choices=["learned", "gaussian"])
     args = parser.parse_args()
     for name in args.sets:
         rows = []
@@ -55,19 +45,13 @@ def main():
             model, data = trained(name, seed)
             x, y = data.splits[args.split]
             for method in ("free", "variational"):
-                start = time.perf_counter()
-                gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader(), method=method)
-                seconds = time.perf_counter() - start
+                gapa = gl.fit(
+                    model, data.train_dataloader(), data.val_dataloader(), method=method, noise=args.noise
+                )
                 prediction = predict(gapa, x)
                 if method == "free":
                     rows.append({"method": "constant", **scores(prediction.baseline, y)})
-                rows.append(
-                    {
-                        "method": f"{method}, gaussian",
-                        **scores(predict(with_gaussian_noise(gapa, data), x), y),
-                    }
-                )
-                rows.append({"method": f"{method}, learned", **scores(prediction, y), "fit s": seconds})
+                rows.append({"method": method, **scores(prediction, y)})
         print(f"\n{name}, {args.split} rows, mean of {args.seeds} seeds")
         print(pd.DataFrame(rows).groupby("method", sort=False).mean().round(4).to_string(), flush=True)
 

@@ -56,7 +56,7 @@ class ChainTrace(Trace):
 
 @dataclass(frozen=True)
 class Chain:
-    """An `nn.Sequential`, or a class whose forward is `_in_units(network(_standardised(x)))`."""
+    """An `nn.Sequential`, or a class marked `_gapa_chain`, which is `BackboneModule`."""
 
     model: Any
     modules: list[nn.Module]
@@ -64,8 +64,8 @@ class Chain:
 
     @classmethod
     def find(cls, model: nn.Module, names: Mapping[nn.Module, str], plan: Plan) -> "Chain | None":
-        # A subclass may have another forward, so the methods must be the class's own.
-        network = model.network if "_in_units" in vars(type(model)) else model
+        # A subclass may have another forward, so the mark must be the class's own.
+        network = model.network if "_gapa_chain" in vars(type(model)) else model
         if type(network) is not nn.Sequential or plan.layout.wide or plan.output is not None:
             return None
         layers: list[tuple[nn.Module, SiteKey | None]] = []

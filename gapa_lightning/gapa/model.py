@@ -87,8 +87,15 @@ class GAPA(nn.Module):
         self._fingerprint = fingerprint(self.model)
         return self
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle may come from another release, so all that is derived is derived again.
+        calibration = state["_calibration"]
+        super().__setstate__(
+            state | {"_calibration": calibration.to(calibration.head.constant.device), "_names": {}}
+        )
+
     def _check_weights(self) -> None:
-        if next(iter(self._names)) is self.model and write_counts(self._names) == self._writes:
+        if next(iter(self._names), None) is self.model and write_counts(self._names) == self._writes:
             return
         if fingerprint(self.model) != self._fingerprint:
             raise GAPAError(

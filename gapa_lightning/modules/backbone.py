@@ -50,6 +50,8 @@ class BackboneModule(LightningModule):
     input_scale: Tensor
     target_mean: Tensor
     target_scale: Tensor
+    # Lets gapa/chain.py run the three steps of `forward` itself.
+    _gapa_chain = True
 
     def __init__(
         self,
@@ -89,7 +91,6 @@ class BackboneModule(LightningModule):
 
     def forward(self, x: Tensor) -> Tensor:
         """`(batch, ...)` to `(batch, outputs)`."""
-        # gapa/chain.py runs these three steps itself.
         return self._in_units(self.network(self._standardised(x)))
 
     def _standardised(self, x: Tensor) -> Tensor:

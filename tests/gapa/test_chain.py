@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -103,3 +104,11 @@ def test_a_copy_runs_its_own_layers():
     expected, duplicate = gapa(x), copy.deepcopy(gapa)
     nn.init.zeros_(net[0].weight)
     assert_same_prediction(duplicate(x), expected)
+
+
+def test_a_pickle_from_a_release_without_the_shortcut_predicts_as_before():
+    net, x = mlp(), torch.randn(5, 3)
+    gapa = gl.fit(net, *loaders(net), noise="gaussian")
+    expected = gapa(x)
+    del gapa._chain, gapa._names, gapa._calibration.posterior.tables[0].below
+    assert_same_prediction(pickle.loads(pickle.dumps(gapa))(x), expected, rtol=0)
