@@ -84,7 +84,7 @@ def main():
     parser.add_argument("--only", nargs="+", default=[""], help="rows to run, by the start of their names")
     parser.add_argument("--jacobian-values", type=float, default=2e9, help="caps rows × weights × outputs")
     parser.add_argument("--valla-seconds", type=float, default=90)
-    parser.add_argument("--dense-valla-seconds", type=float, default=1200)
+    parser.add_argument("--dense-valla-seconds", type=float, default=1800)
     parser.add_argument("--results", type=Path, default=Path("runs/comparison.jsonl"))
     args = parser.parse_args()
     torch.set_num_threads(1)

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import gapa_lightning as gl
-from benchmarks.layerwise import Layerwise
+from benchmarks.layerwise import JudgedLayerwise, Layerwise
 from benchmarks.sets import PAPER, quiet_trainer
 from benchmarks.variance_head import fit_variance_head
 from gapa_lightning.gapa.backbone import borrowed
@@ -56,11 +56,11 @@ def gapa(model, data, task, **options):
     return Fitted(fitted, measure, familiarity=fitted._calibration.head.familiarity)
 
 
-def laplace(model, data, task, *, method, values=None, layerwise=False, **options):
+def laplace(model, data, task, *, method, values=None, kind=Approximation, **options):
     """`values` bounds the dense Jacobians of the training rows, and a fiftieth of it those of validation."""
     (x, y), (val_x, val_y) = data.splits["train"], data.splits["val"]
     caps = [f"{options['seconds']:g} s"] if "seconds" in options else []
-    if values:
+    if values and method != "valla":
         rows = int(values / sum(p.numel() for p in model.parameters()) / len(model.target_mean))
         val_x, val_y = (spread(part, max(64, rows // 50)) for part in (val_x, val_y))
         caps.append(f"timed with {len(val_x):,} validation rows")
@@ -74,7 +74,7 @@ def laplace(model, data, task, *, method, values=None, layerwise=False, **option
     module = gl.LaplaceModule(model, method=method, train_rows=len(x), **options)
     trainer = quiet_trainer(accelerator="cpu", check_val_every_n_epoch=10**9, num_sanity_val_steps=0)
     with (
-        mock.patch("gapa_lightning.modules.laplace.Approximation", Layerwise if layerwise else Approximation),
+        mock.patch("gapa_lightning.modules.laplace.Approximation", kind),
         # A busy machine must not shorten VaLLA's training.
         mock.patch("gapa_lightning.modules.laplace_fit.time", SimpleNamespace(monotonic=time.process_time)),
     ):
@@ -97,7 +97,7 @@ def spread(rows, count):
 
 def rivals(values, seconds, dense_seconds):
     dense = functools.partial(laplace, values=values)
-    valla = functools.partial(laplace, method="valla", layerwise=True, seconds=seconds)
+    valla = functools.partial(laplace, method="valla", kind=Layerwise, seconds=seconds)
     return {
         "Constant": constant,
         "Laplace, diagonal": functools.partial(dense, method="diag"),
@@ -107,7 +107,9 @@ def rivals(values, seconds, dense_seconds):
         "ELLA": functools.partial(dense, method="ella"),
         "VaLLA 100": functools.partial(valla, inducing_points=100),
         "VaLLA 200": functools.partial(valla, inducing_points=200),
-        "Dense VaLLA 100": functools.partial(dense, method="valla", seconds=dense_seconds),
+        "Dense VaLLA 100": functools.partial(
+            dense, method="valla", kind=JudgedLayerwise, seconds=dense_seconds
+        ),
         "Variance head": variance_head,
         # The loss that GAPA-Variational trains with by default. For classes it is the row above.
         "Variance head, Student-t": functools.partial(variance_head, robust=True),
