@@ -40,7 +40,12 @@ def laplace(model, x, y, weights, hessian, rows):
     """laplace-torch's own call on the bare layers, `rows` at a time, with none of our code around it."""
     estimator = Laplace(copy.deepcopy(model.network), "regression", weights, hessian)
     estimator.fit(DataLoader(TensorDataset(model._standardised(x), y), 256))
-    return lambda x: [estimator(part) for part in model._standardised(x).split(rows)]
+
+    @torch.no_grad()
+    def predict(x):
+        return [estimator(part, diagonal_output=True) for part in model._standardised(x).split(rows)]
+
+    return predict
 
 
 def main():

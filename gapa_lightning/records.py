@@ -26,6 +26,10 @@ class Record:
         hints = typing.get_type_hints(cls)
         return cls(**{name: _restored(hints[name], value) for name, value in state.items()})
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle may come from another release, so what was cached is computed again.
+        vars(self).update({field.name: state[field.name] for field in dataclasses.fields(self)})
+
     def to(self, device: torch.device | str) -> Self:
         fields = dataclasses.fields(self)
         return type(self)(**{field.name: _moved(getattr(self, field.name), device) for field in fields})

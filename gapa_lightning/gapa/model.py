@@ -88,11 +88,8 @@ class GAPA(nn.Module):
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle may come from another release, so all that is derived is derived again.
-        calibration = state["_calibration"]
-        super().__setstate__(
-            state | {"_calibration": calibration.to(calibration.head.constant.device), "_names": {}}
-        )
+        # A copy studies its own model at its first prediction.
+        super().__setstate__(state | {"_names": {}})
 
     def _check_weights(self) -> None:
         if next(iter(self._names), None) is self.model and write_counts(self._names) == self._writes:

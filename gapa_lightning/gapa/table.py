@@ -22,7 +22,9 @@ class VarianceTable:
 
     def __init__(self, gps: NeuronGPs) -> None:
         span = (gps.inducing[:, -1] - gps.inducing[:, 0]) / gps.lengthscale + 2 * MARGIN
-        self.direct = (span > MAX_SPAN).nonzero()[:, 0]
+        # Far from zero, rounding the start could move a narrow table off its neuron.
+        margin = (gps.inducing[:, 0] - _start(gps)) / gps.lengthscale
+        self.direct = ((span > MAX_SPAN) | ((margin - MARGIN).abs() > 0.1)).nonzero()[:, 0]
         self.direct_gps = gps.select(self.direct)
         span[self.direct] = 1
         density = _knots_per_lengthscale(gps, span)

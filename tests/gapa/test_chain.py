@@ -112,3 +112,5 @@ def test_a_pickle_from_a_release_without_the_shortcut_predicts_as_before():
     expected = gapa(x)
     del gapa._chain, gapa._names, gapa._calibration.posterior.tables[0].below
     assert_same_prediction(pickle.loads(pickle.dumps(gapa))(x), expected, rtol=0)
+    calibration = pickle.loads(pickle.dumps(gapa._calibration))
+    assert_same_prediction(gl.GAPA(net, calibration)(x), expected, rtol=0)

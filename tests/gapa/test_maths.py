@@ -108,6 +108,12 @@ def test_the_table_holds_for_dead_few_valued_offset_and_outlying_neurons():
     assert table(torch.full((1, 8), torch.nan)).isnan().all()
 
 
+def test_a_constant_neuron_far_from_zero_keeps_its_variance():
+    h = torch.tensor([[3e8 + 9, 0.0]]).double().expand(50, 2)
+    gps = gps_of(h)
+    torch.testing.assert_close(VarianceTable(gps)(h), neuron_variances(gps, h), rtol=1e-3, atol=0)
+
+
 def test_the_variational_variance_is_the_papers_formula():
     free = gps_of(torch.randn(300, 2), points=6)
     factor = torch.randn(2, 6, 6).tril().double()
