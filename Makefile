@@ -3,6 +3,9 @@ BIN := .venv/bin
 # The laplace extra without torchvision, which it declares but the tests do not need.
 LAPLACE := laplace-torch curvlinops-for-pytorch backpack-for-pytorch einconv einops opt_einsum unfoldNd
 
+# pip compiles nothing, which saves a minute, so Python must keep what it compiles on import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test demo
 
 test: .venv/installed
