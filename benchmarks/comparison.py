@@ -33,13 +33,14 @@ def scores(fitted, val, test, task):
     reserved = is_reserved(torch.arange(len(val[0])))
     fitting = (~reserved).nonzero()[:, 0]
     fitting = fitting[torch.randperm(len(fitting), generator=torch.Generator().manual_seed(0))]
-    if fitted.tune:
-        fitted.tune(val[0][fitting], measure_rows(fitted, *val)[fitting])
-    val, rows = measure_rows(fitted, *val), measure_rows(fitted, *test)
-    layout, results = OutputLayout(task, 2, [val.output.shape[1]], False), {}
+    known, rows = measure_rows(fitted, *val), measure_rows(fitted, *test)
+    layout, results = OutputLayout(task, 2, [known.output.shape[1]], False), {}
     regression = task == "regression"
     for law in ("gaussian", "learned") if regression else ("",):
-        head = fit_head(layout, val[fitting], val[reserved], fitted.familiarity, law)
+        if fitted.tune:
+            fitted.tune(val[0][fitting], known[fitting], law == "learned")
+            known, rows = measure_rows(fitted, *val), measure_rows(fitted, *test)
+        head = fit_head(layout, known[fitting], known[reserved], fitted.familiarity, law)
         prediction = head.predict(layout, rows.output, rows.propagated, rows.distance[:, 0])
         for metric in (NLL, CRPS, CQM) if regression else (NLL, Brier, ECE):
             results[f"{metric.__name__} {law}".strip()] = float(metric()(prediction, test[1]))

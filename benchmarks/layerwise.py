@@ -96,12 +96,35 @@ def valla_distribution(estimator, network, z, joint=False):
     return mean, variance.to(mean.dtype).diag_embed(), features, root
 
 
-class Layerwise(Approximation):
-    tuning_rows, round_steps = 25_000, 250
+class Recorded(Approximation):
+    """Keeps VaLLA's state after each round."""
+
+    tuning_rows, rounds = 25_000, ()
+
+    def _score(self, val_x, val):
+        if self.method == "valla":
+            self.rounds += (copy.deepcopy(self.estimator.state_dict()),)
+        return super()._score(val_x, val)
+
+
+class Layerwise(Recorded):
+    round_steps = 250
 
     def __init__(self, *args):
         super().__init__(*args)
         self._take_over()
+
+    def tune(self, val_x, val, robust):
+        """Take the prior, or VaLLA's round, that is best by this loss."""
+        self.robust = robust
+        if self.method != "valla":
+            return self.tune_prior(val_x, val)
+
+        def score(state):
+            self.estimator.load_state_dict(state)
+            return Approximation._score(self, val_x, val)
+
+        self.estimator.load_state_dict(min(self.rounds, key=score))
 
     @classmethod
     def of(cls, approximation):
@@ -123,10 +146,8 @@ class Layerwise(Approximation):
         return formula(self.estimator, factors(self.network, z)[1]) if formula else super()._marginals(z)
 
 
-class JudgedLayerwise(Approximation):
+class JudgedLayerwise(Recorded):
     """It trains, and predicts one batch, as laplace-torch does. The validation rows take the shortcut."""
-
-    tuning_rows = Layerwise.tuning_rows
 
     def variance(self, x):
         return Layerwise.of(self).variance(x) if len(x) > 256 else super().variance(x)

@@ -30,7 +30,7 @@ class Fitted:
     caps: str = ""
     timed_rows: int = 2560
     familiarity: Familiarity | None = None
-    # Further tuning on `(x, rows)` of validation data, which is not timed.
+    # `(x, rows, robust)`: further tuning on validation data for each noise law, which is not timed.
     tune: Callable | None = None
 
 
@@ -71,23 +71,28 @@ def laplace(model, data, task, *, method, values=None, kind=Approximation, **opt
         DataLoader(list(zip(a.split(1024), b.split(1024), strict=True)), batch_size=None)
         for a, b in ((x, y), (val_x, val_y))
     )
-    module = gl.LaplaceModule(model, method=method, train_rows=len(x), **options)
+    module = gl.LaplaceModule(model, method=method, noise="gaussian", train_rows=len(x), **options)
     trainer = quiet_trainer(accelerator="cpu", check_val_every_n_epoch=10**9, num_sanity_val_steps=0)
+    made = []
+
+    def make(*args):
+        made.append(kind(*args))
+        return made[-1]
+
     with (
-        mock.patch("gapa_lightning.modules.laplace.Approximation", kind),
+        mock.patch("gapa_lightning.modules.laplace.Approximation", make),
         # A busy machine must not shorten VaLLA's training.
         mock.patch("gapa_lightning.modules.laplace_fit.time", SimpleNamespace(monotonic=time.process_time)),
     ):
         trainer.fit(module, *loaders)
         module(x[:1])
-    timed = module._built[0]
-    scored = Layerwise.of(timed) if values else timed
+    scored = Layerwise.of(made[0])
     return Fitted(
         module,
         torch.no_grad()(lambda x: (model(x), scored.variance(x), None)),
         ", ".join(caps),
-        min(256, timed.rows) if values else 2560,
-        tune=scored.tune_prior if values and method != "valla" else None,
+        min(256, made[0].rows) if values else 2560,
+        tune=scored.tune,
     )
 
 
@@ -116,5 +121,6 @@ def rivals(values, seconds, dense_seconds):
         "GAPA-Free, paper": functools.partial(gapa, **PAPER),
         "GAPA-Free": gapa,
         "GAPA-Variational, paper": functools.partial(gapa, method="variational", **PAPER),
+        "GAPA-Variational, Gaussian loss": functools.partial(gapa, method="variational", noise="gaussian"),
         "GAPA-Variational": functools.partial(gapa, method="variational"),
     }

@@ -132,6 +132,7 @@ class LaplaceModule(FrozenBackboneModule):
         units = Units(x.mean(0), torch.where(spread > 0, spread, 1), noise.to(x))
         points = min(len(x), ELLA_ROWS if self.method == "ella" else self.options.inducing_points)
         approximation = Approximation(self.network, self.method, layout.task, units, plan.output, points)
+        approximation.robust = self.options.robust
         approximation.fit(x, y, val_x[~reserved], rows[~reserved], self.seconds)
         rows = Rows(output, target, approximation.variance(val_x).cpu(), rows.distance)
         head = fit_head(layout, rows[~reserved], rows[reserved], None, self.options.noise)

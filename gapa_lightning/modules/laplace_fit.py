@@ -59,6 +59,8 @@ class Approximation:
 
     # Validation rows behind each score, and VaLLA's steps between two scores.
     tuning_rows, round_steps = 2048, 50
+    # Whether the score is the Student-t loss, which GAPA-Variational is judged by under learned noise.
+    robust = False
 
     def __init__(
         self, model: nn.Module, method: str, task: str, units: Units, output: int | str | None, points: int
@@ -130,7 +132,7 @@ class Approximation:
     def _score(self, val_x: Tensor, val: Rows) -> float:
         variance = self.variance(val_x[: self.tuning_rows]).cpu()
         rows = dataclasses.replace(val[: self.tuning_rows], propagated=variance)
-        return float(validation_nll(self.task, rows).mean().nan_to_num(torch.inf))
+        return float(validation_nll(self.task, rows, self.robust).mean().nan_to_num(torch.inf))
 
     def _scaled(self, x: Tensor) -> Tensor:
         return (x - self.units.input_mean) / self.units.input_scale
