@@ -93,8 +93,9 @@ class VariationalPosterior(nn.Module):
             parts = (output, layout.targets(target, output), propagate(seen, plan, variances))
             output, target, propagated = (layout.arrange(part) for part in parts)
             constant, weight = self.log_weights.exp()
-            rows = (part.flatten(0, 1) for part in (output, target, constant + weight * propagated))
-            losses = row_nll(layout.task, *rows, robust=robust).mean(1).view(output.shape[:2])
+            total = (constant + weight * propagated).flatten(0, 1)
+            losses = row_nll(layout.task, output.flatten(0, 1), target.flatten(0, 1), total, robust)
+            losses = losses.mean(1).view(output.shape[:2])
             known = seen.labelled(plan, target)
             return (losses if known is None else torch.where(known, losses, 0)).mean(1)
 

@@ -63,3 +63,24 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "laplace", None)
     with pytest.raises(gl.GAPAError, match=r"\[laplace\]"):
         gl.LaplaceModule(mlp())
+
+
+def test_under_learned_noise_a_few_wild_targets_do_not_choose_the_prior():
+    net, x = mlp(width=4), 2 * torch.randn(1500, 3)
+    train = loaders(net)[0]
+    seen, new = (
+        torch.nn.functional.pad(net[:4](rows).detach(), (0, 1), value=1)
+        for rows in (train.dataset.tensors[0], x)
+    )
+    # The noise has the shape of the weakest prior's variance, and the wild rows that of the strongest's.
+    weak, strong = (new @ (seen.T @ seen).inverse() * new).sum(1), new.square().sum(1)
+    residuals = (weak / weak.mean()).sqrt() * torch.randn(1500)
+    residuals[(strong * (weak < weak.quantile(0.8))).topk(8).indices] = 60
+    val = loader(x, net(x).detach() + 0.1 * residuals[:, None])
+
+    def likeness(noise):
+        variance = fitted(net, (train, val), method="last_layer", noise=noise)[0](x).epistemic[:, 0]
+        return torch.corrcoef(torch.stack([variance, weak]))[0, 1]
+
+    assert likeness("learned") > 0.95
+    assert likeness("gaussian") < 0.8
