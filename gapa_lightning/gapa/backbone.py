@@ -85,6 +85,11 @@ def write_counts(modules: dict[nn.Module, str]) -> list[tuple[int, int]]:
 
 def frozen_copy(model: M) -> M:
     """A copy in eval mode whose weights take no gradients."""
+    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+        raise GAPAError(
+            "The model has lazy layers that have no weights yet. Call it once on a batch first, as "
+            "Lightning's sanity check does."
+        )
     # deepcopy refuses the results of a forward pass that a module has kept as attributes.
     memo: dict[int, Any] = {
         id(leaf): leaf.detach()

@@ -30,7 +30,7 @@ def discover(
     """Study a `borrowed` model on the first few batches of validation data."""
     inputs, target = _probe(batches)
     survey = Survey(names)
-    output = select_output(survey.run(model, inputs.map(torch.clone)), options.output)
+    output = select_output(_first_call(survey, model, inputs), options.output)
     layout = _layout(survey, output, [target, *(batch.target for batch in batches)], options.task)
     if not output.isfinite().all():
         raise non_finite_error("validation", inputs)
@@ -69,6 +69,21 @@ def non_finite_error(data: str, inputs: Inputs) -> GAPAError:
             f"The model gives NaN or infinity on the {data} data. Check whether its training diverged."
         )
     return GAPAError(f"The {data} inputs hold NaN or infinity. Remove or fill those values.")
+
+
+def _first_call(survey: Survey, model: nn.Module, inputs: Inputs) -> Any:
+    """The model's own error keeps its type, and gains what GAPA took for the inputs."""
+    try:
+        return survey.run(model, inputs.map(torch.clone))
+    except GAPAError:
+        raise
+    except Exception as error:
+        shapes = tree_map(lambda leaf: getattr(leaf, "shape", type(leaf)), (inputs.args, inputs.kwargs))
+        error.add_note(
+            f"GAPA called forward with the arguments {shapes[0]} and the keywords {shapes[1]}. If it takes "
+            "something else, such as the whole batch, pass unpack=lambda batch: (inputs, target)."
+        )
+        raise
 
 
 def _probe(batches: Sequence[Batch]) -> tuple[Inputs, Tensor]:

@@ -328,3 +328,27 @@ def test_a_bad_label_in_a_late_batch_stops_the_run_before_training():
     y[-1] = -1
     with pytest.raises(gl.GAPAError, match="label -1"):
         calibrated(Regressor(mlp(outputs=3)), loader(x, y.clamp_min(0)), loader(x, y), num_sanity_val_steps=0)
+
+
+def test_lazy_layers_work_once_called_and_are_named_before_that():
+    data = loaders(mlp())
+    module = Regressor(nn.Sequential(nn.LazyLinear(8), nn.Tanh(), nn.Linear(8, 1)))
+    with pytest.raises(gl.GAPAError, match="lazy layers"):
+        trainer(callbacks=[gl.GAPACallback()], num_sanity_val_steps=0).fit(module, *data)
+    with pytest.raises(gl.GAPAError, match="lazy layers"):
+        gl.GAPAModule(module)
+    trainer(callbacks=[callback := gl.GAPACallback()]).fit(module, *data)
+    assert torch.equal(callback.gapa(X).mean, module(X))
+
+
+def test_a_forward_that_takes_the_whole_batch_is_told_to_unpack():
+    class Whole(Regressor):
+        def forward(self, batch):
+            return self.net(batch["x"])
+
+    module = Whole()
+    data = [[{"x": x, "y": y} for x, y in part] for part in loaders(module.net)]
+    with pytest.raises((TypeError, IndexError), match=r"torch.Size\(\[64, 3\]\).*unpack="):
+        gl.fit(module, *data)
+    gapa = gl.fit(module, *data, unpack=lambda batch: (batch, batch["y"]))
+    assert torch.equal(gapa({"x": X}).mean, module.net(X))
