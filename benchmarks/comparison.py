@@ -13,7 +13,7 @@ from pathlib import Path
 import pandas as pd
 import torch
 
-from benchmarks.rivals import rivals
+from benchmarks.rivals import REGRESSION_ONLY, rivals
 from benchmarks.sets import SETS, trained
 from benchmarks.timing import measured
 from gapa_lightning.conformal import is_reserved
@@ -85,7 +85,7 @@ def main():
     parser.add_argument("--only", nargs="+", default=[""], help="rows to run, by the start of their names")
     parser.add_argument("--jacobian-values", type=float, default=2e9, help="caps rows × weights × outputs")
     parser.add_argument("--valla-seconds", type=float, default=90)
-    parser.add_argument("--dense-valla-seconds", type=float, default=1800)
+    parser.add_argument("--dense-valla-seconds", type=float, default=1200)
     parser.add_argument("--results", type=Path, default=Path("runs/comparison.jsonl"))
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -97,6 +97,8 @@ def main():
 
     for name in args.sets:
         for seed, method in itertools.product(range(args.seeds), methods):
+            if name == "mnist" and method in REGRESSION_ONLY:
+                continue
             key = {"set": name, "seed": seed, "method": method}
             if method.startswith(tuple(args.only)) and not any(key.items() <= row.items() for row in done()):
                 row = pd.DataFrame([key | run_row(methods[method], *trained(name, seed))])

@@ -20,6 +20,9 @@ from gapa_lightning.gapa.plan import trace
 from gapa_lightning.modules.laplace_fit import Approximation
 from gapa_lightning.unpacking import Inputs
 
+# Classes have one loss, so these rows would repeat others.
+REGRESSION_ONLY = ("Variance head, Student-t", "GAPA-Variational, Gaussian loss")
+
 
 @dataclass
 class Fitted:
@@ -116,7 +119,7 @@ def rivals(values, seconds, dense_seconds):
             dense, method="valla", kind=JudgedLayerwise, seconds=dense_seconds
         ),
         "Variance head": variance_head,
-        # The loss that GAPA-Variational trains with by default. For classes it is the row above.
+        # The loss that GAPA-Variational trains with by default.
         "Variance head, Student-t": functools.partial(variance_head, robust=True),
         "GAPA-Free, paper": functools.partial(gapa, **PAPER),
         "GAPA-Free": gapa,
