@@ -16,9 +16,15 @@ from gapa_lightning.callbacks.source import has_error_bars
 from gapa_lightning.callbacks.writer import PredictionWriter
 from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.storage import read_torch_file
 
 CONFIG_VERSION = 1
+# Our modules pass the batch hooks on to their backbone and end their own fits, so these would mislead.
+NOT_FOR_OUR_MODULES = (
+    "You have overridden `.*` in `LightningModule` but have passed in a `LightningDataModule`",
+    "`max_epochs` was not set",
+)
 
 
 class SaveConfigOfFit(SaveConfigCallback):
@@ -59,6 +65,8 @@ class CLI(LightningCLI):
         super()._parse_ckpt_path()
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
+        for message in NOT_FOR_OUR_MODULES if isinstance(self.model, PredictorModule) else ():
+            warnings.filterwarnings("ignore", message)
         given = config.get("callbacks") or []
         given = given if isinstance(given, list) else [given]
         kinds, options, added = set(map(type, given)), self.config[self.subcommand], list(callbacks)

@@ -42,6 +42,15 @@ def toy():
     return data
 
 
+def test_lightnings_warnings_about_our_own_modules_are_left_out(gapa, recwarn):
+    gapa("fit", "--model", "BackboneModule", *SMALL, "--data", "ToyDataModule")
+    options = ["--model.backbone_checkpoint", checkpoint(0), "--model.steps", 2]
+    gapa("fit", "--model", "GAPAModule", *options, "--data", "ToyDataModule")
+    messages = [str(warning.message) for warning in recwarn]
+    assert any("logging interval" in message for message in messages)
+    assert [message for message in messages if "overridden" in message or "max_epochs" in message] == []
+
+
 def test_the_presets_fit_validate_test_draw_and_predict_with_both_methods(gapa):
     data = ["--data", ROOT / "datamodules/toy.yaml"]
     callbacks = [f"--trainer.callbacks+={ROOT}/callbacks/{name}.yaml" for name in ("gapa_free", "bands")]
