@@ -59,7 +59,8 @@ class Chain:
     """An `nn.Sequential`, or a class marked `_gapa_chain`, which is `BackboneModule`."""
 
     model: Any
-    modules: list[nn.Module]
+    # Each module with the type and the forward that it had when the chain was found.
+    modules: list[tuple[nn.Module, type[nn.Module], Callable[..., Any]]]
     layers: list[tuple[nn.Module, SiteKey | None]]
 
     @classmethod
@@ -81,10 +82,13 @@ class Chain:
                 return None
         found = {key: calls[layer] for layer, key in layers if key is not None}
         plain = all(type(parameter) is nn.Parameter for parameter in model.parameters())
-        if plain and all(
-            site.ndim == 2 and found.get(key) == site.calls for key, site in plan.wanted.items()
-        ):
-            return cls(model, list(names), layers)
+        unpatched = all(map(_has_own_forward, (model, *network.modules())))
+        flat = all(
+            (site.ndim, site.batch_axis, site.neuron_axis) == (2, 0, 1) and found.get(key) == site.calls
+            for key, site in plan.wanted.items()
+        )
+        if plain and unpatched and flat:
+            return cls(model, [(module, type(module), type(module).forward) for module in names], layers)
         return None
 
     def takes(self, inputs: Inputs) -> bool:
@@ -100,7 +104,9 @@ class Chain:
             or m._backward_hooks
             or m._backward_pre_hooks
             or "forward" in vars(m)
-            for m in self.modules
+            or type(m) is not kind
+            or kind.forward is not forward
+            for m, kind, forward in self.modules
         )
 
     def trace(self, x: Tensor) -> ChainTrace:
@@ -117,6 +123,12 @@ class Chain:
                 taps[key] = Tap(pre, x, None, None)
         x = self.model._in_units(x) if scaled else x
         return ChainTrace(x, x.shape, taps, steps, self.model.target_scale if scaled else None)
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    """Whether the class's forward was written in the class's file. A patch can copy all names but this."""
+    kind = type(module)
+    return getattr(kind.forward, "__globals__", {}).get("__name__") == kind.__module__
 
 
 def _flattened(module: Any) -> Iterator[Any]:

@@ -87,6 +87,35 @@ def test_what_changes_a_layers_result_after_the_fit_is_not_skipped(change, reque
     assert torch.equal(gapa(x).mean, net(x)) and not torch.equal(net(x), before)
 
 
+@pytest.mark.parametrize(
+    "change", ["class before the fit", "class after the fit", "layer's type", "root's type"]
+)
+def test_a_forward_that_is_not_torchs_own_is_traced(change, monkeypatch):
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * nn.functional.linear(x, self.weight, self.bias)
+
+    net, x = mlp(), torch.randn(5, 3)
+    if change == "class before the fit":
+        monkeypatch.setattr(nn.Linear, "forward", Doubled.forward)
+    data = loaders(net)
+    quick, traced = (gl.fit(m, *data, noise="gaussian") for m in (net, Wrapped(net)))
+    if change == "class after the fit":
+        monkeypatch.setattr(nn.Linear, "forward", Doubled.forward)
+    elif change == "layer's type":
+        net[2].__class__ = Doubled
+    elif change == "root's type":
+        net.__class__ = type("Renamed", (nn.Sequential,), {})
+    torch.testing.assert_close(quick(x).epistemic, traced(x).epistemic, rtol=1e-4, atol=0)
+
+
+def test_one_neuron_at_several_positions_is_not_taken_for_several_neurons():
+    net, x = nn.Sequential(nn.Linear(3, 1), nn.Flatten(), nn.Tanh(), nn.Linear(5, 1)), torch.randn(200, 5, 3)
+    data = [loader(x, net(x).detach() + 0.1 * torch.randn(200, 1))] * 2
+    quick, traced = (gl.fit(m, *data, noise="gaussian") for m in (net, Wrapped(net)))
+    assert_same_prediction(quick(x[:7]), traced(x[:7]))
+
+
 def test_a_subclass_keeps_its_own_forward():
     class Shifted(gl.BackboneModule):
         def forward(self, x):
