@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._C._autograd import CreationMeta, _set_creation_meta
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
@@ -104,8 +105,7 @@ class Tracer(TorchFunctionMode):
             key = self._next_key(POINTWISE[func], self._caller())
             if not self.wants(key):
                 return func(*args, **kwargs)
-            pre = self._kept(key, args[0] if args else kwargs["input"])
-            return self._tap(key, pre, func(*args, **kwargs))
+            return self._pointwise(key, func, args, kwargs)
         if func in RECURRENT:
             return self._recurrent(func, args, kwargs)
         result = func(*args, **kwargs)
@@ -114,6 +114,14 @@ class Tracer(TorchFunctionMode):
             self._tap_result(key, result[0] if isinstance(result, tuple) else result)
         elif func in MASKED_CALLS and (unpadded := MASKED_CALLS[func](args, kwargs)) is not None:
             self.unpadded = unpadded
+        if (
+            not self.recording
+            and isinstance(result, Tensor)
+            and result._is_view()
+            and not result.requires_grad
+        ):
+            # Autograd forbids writing to a view that was made without gradients, once they are on.
+            _set_creation_meta(result, CreationMeta.DEFAULT)
         return result
 
     def wants(self, key: SiteKey) -> bool:
@@ -147,6 +155,16 @@ class Tracer(TorchFunctionMode):
     def _kept(self, key: SiteKey, values: Tensor) -> Tensor:
         return values.detach().clone() if self.is_overwritten(key) else values.detach()
 
+    def _pointwise(self, key: SiteKey, func: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
+        x = args[0] if args else kwargs["input"]
+        pre = self._kept(key, x)
+        if not (args and x._is_view() and (func.__name__.endswith("_") or kwargs.get("inplace"))):
+            return self._tap(key, pre, func(*args, **kwargs))
+        # Gradients reach a view's base without passing the view, so the site gets a tensor of its own. The
+        # same strides give the same rounding.
+        own = x.new_empty_strided(x.shape, x.stride()).copy_(x)
+        return x.copy_(self._tap(key, pre, func(own, *args[1:], **kwargs)))
+
     def _tap(self, key: SiteKey, pre: Tensor, post: Tensor) -> Tensor:
         edge: GradientEdge | Tensor | None = None
         if self.differentiates(key) and post.is_floating_point():
@@ -175,6 +193,8 @@ class Tracer(TorchFunctionMode):
                 # cuDNN has no backward pass for a recurrent layer in eval mode.
                 settings.enter_context(torch.backends.cudnn.flags(enabled=False))
             sequence, final, *rest = func(*args, **kwargs)
+        # With batch_first the sequence is a view, whose place in the graph a later write would bypass.
+        sequence = sequence.clone() if sequence._is_view() else sequence
         sequence_key = self._next_key(RECURRENT[func], caller)
         final_key = self._next_key(f"{RECURRENT[func]} state", caller)
         if not isinstance(args[1], Tensor) or args[1].is_floating_point():

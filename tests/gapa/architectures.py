@@ -223,6 +223,57 @@ class TimeFirstLSTM(nn.Module):
         return self.out(tap(sequence, sequence).mean(1))
 
 
+class BatchFirstLSTM(nn.Module):
+    """Its sequences are views, and the model writes into the second."""
+
+    inputs = staticmethod(floats(5, 3))
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.LSTM(3, 4, batch_first=True), nn.LSTM(4, 4, batch_first=True)
+        self.out = nn.Linear(4, 2)
+
+    def forward(self, x):
+        x = self.first(x)[0]
+        y = self.second(x)[0]
+        y += x
+        return self.out(y[:, -1])
+
+    def twin(self, tap, x):
+        x = tap(h := self.first(x)[0], h)
+        return self.out((tap(h := self.second(x)[0], h) + x)[:, -1])
+
+
+class InPlaceOnViews(Base):
+    """A linear layer's result on a sequence is a view. The second activation is read through its base."""
+
+    inputs = staticmethod(floats(4, 3))
+
+    def forward(self, x):
+        x = self.b(F.relu(self.a(x), inplace=True))
+        x[:, -1].sigmoid_()
+        return self.out(x.sum(1))
+
+    def twin(self, tap, x):
+        x = self.b(tap(h := self.a(x), h.relu()))
+        return self.out(x[:, :-1].sum(1) + tap(h := x[:, -1], h.sigmoid()))
+
+
+class ResidualOnView(Base):
+    """The view is made before the first activation, and written to after it."""
+
+    inputs = staticmethod(floats(4, 3))
+
+    def forward(self, x):
+        x = self.a(x)
+        x += self.b(x.clone()).tanh()
+        return self.out(x.mean(1))
+
+    def twin(self, tap, x):
+        x = self.a(x)
+        return self.out((x + tap(h := self.b(x), h.tanh())).mean(1))
+
+
 def tokens(rows, longest=6):
     lengths = torch.randint(1, longest + 1, (rows, 1))
     return (torch.randint(1, 9, (rows, longest)) * (torch.arange(longest) < lengths),)
@@ -302,5 +353,5 @@ class ManyClasses(Functional):
 EXACT = [
     *(Functional, InPlace, Shared, Frozen, NoGradEncoder, Checkpointed, Reentrant, Compiled, Normalised),
     *(Residual, Gated, Rescaled, Squeezed, LearnedScale, Convolutional, TimeDistributed, TwoInputs),
-    *(TimeFirstLSTM, PackedGRU, Transformer),
+    *(TimeFirstLSTM, BatchFirstLSTM, InPlaceOnViews, ResidualOnView, PackedGRU, Transformer),
 ]

@@ -83,7 +83,13 @@ def test_variational_training_lowers_the_loss_and_leaves_the_model_alone(kind, f
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
-@pytest.mark.parametrize("kind", [nets.Functional, nets.Convolutional, nets.TimeFirstLSTM, nets.PackedGRU])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(nets.Functional, nets.Convolutional, nets.InPlaceOnViews),
+        *(nets.TimeFirstLSTM, nets.BatchFirstLSTM, nets.PackedGRU),
+    ],
+)
 def test_the_float32_mean_is_the_models_bit_for_bit_without_gradients_too(kind):
     def single(values):
         return tuple(x.float() if x.is_floating_point() else x for x in values)
