@@ -37,6 +37,7 @@ def export_program(
     try:
         # torch.export cannot follow autograd.grad, but make_fx records the operators that it runs.
         graph = make_fx(outputs, _decompositions(), "symbolic", _allow_non_fake_inputs=True)(example)
+        _index_tables(graph.graph)
         graph.graph.eliminate_dead_code()
         graph.delete_all_unused_submodules()
         graph.recompile()
@@ -58,6 +59,14 @@ class _Exported(nn.Module):
         return self.traced(x)
 
 
+def _index_tables(graph: torch.fx.Graph) -> None:
+    """ONNX would copy a variance table for every row and position that it is expanded to."""
+    for node in graph.find_nodes(op="call_function", target=aten.gather.default):
+        source, axis, index = node.args
+        if axis == -1 and source.target is aten.expand.default and source.args[0].meta["val"].ndim == 1:
+            node.target, node.args = aten.index.Tensor, (source.args[0], [index])
+
+
 def _decompositions() -> dict[Any, Callable[..., Any]]:
     """ONNX has no backward operators, so each is spelt in forward ones."""
     names = (
@@ -69,16 +78,10 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
         aten.convolution_backward.default: _convolution_backward,
         aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
         aten.avg_pool2d_backward.default: _average_pool_backward,
+        aten.adaptive_max_pool2d_backward.default: _max_pool_backward,
+        aten._adaptive_avg_pool2d_backward.default: _adaptive_average_pool_backward,
         aten.mean.dim: _mean,
-        aten.gather.default: _gather,
     }
-
-
-def _gather(x: Tensor, axis: int, index: Tensor, **_: Any) -> Any:
-    """ONNX would copy a variance table for every row of the batch that it is expanded to."""
-    if axis != -1 or any(x.stride()[:-1]):
-        return NotImplemented
-    return x[(0,) * (x.ndim - 1)].index_select(0, index.flatten()).view(index.shape)
 
 
 def _mean(x: Tensor, axes: list[int], keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
@@ -111,6 +114,15 @@ def _max_pool_backward(gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
     return (
         torch.zeros_like(x).flatten(2).scatter_add(2, indices.flatten(2), gradient.flatten(2)).view(x.shape)
     )
+
+
+def _adaptive_average_pool_backward(gradient: Tensor, x: Tensor) -> Tensor:
+    def windows(axis: int) -> Tensor:
+        size, count = int(x.shape[axis]), int(gradient.shape[axis])
+        spans = [range(i * size // count, math.ceil((i + 1) * size / count)) for i in range(count)]
+        return gradient.new_tensor([[(j in span) / len(span) for j in range(size)] for span in spans])
+
+    return windows(-2).T @ gradient @ windows(-1)
 
 
 def _average_pool_backward(gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:

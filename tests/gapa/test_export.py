@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -29,7 +30,14 @@ def cnn():
     ).eval()
 
 
-@pytest.mark.parametrize(("make", "shape"), [(mlp, (3,)), (cnn, (2, 16, 16))])
+def adaptive():
+    return nn.Sequential(
+        *(nn.Conv2d(2, 4, 3), nn.Tanh(), nn.AdaptiveAvgPool2d((5, 4))),
+        *(nn.Conv2d(4, 4, 2), nn.Tanh(), nn.AdaptiveMaxPool2d(1), nn.Flatten(), nn.Linear(4, 2)),
+    )
+
+
+@pytest.mark.parametrize(("make", "shape"), [(mlp, (3,)), (cnn, (2, 16, 16)), (adaptive, (2, 14, 10))])
 def test_the_program_and_its_onnx_file_predict_as_gapa_does_for_any_batch_size(make, shape):
     model, x = make(), torch.randn(800, *shape)
     y = model(x).detach()
@@ -38,7 +46,7 @@ def test_the_program_and_its_onnx_file_predict_as_gapa_does_for_any_batch_size(m
         if make is mlp
         else (5 * y).softmax(1).multinomial(1)[:, 0]
     )
-    gapa = gl.fit(model, loader(x[:400], y[:400]), loader(x[400:], y[400:]), stored_vectors=30)
+    gapa = gl.fit(model, loader(x[:400], y[:400]), loader(x[400:], y[400:]), layers="all", stored_vectors=30)
     x = x[:33] * torch.linspace(0.5, 6, 33).reshape(-1, *[1] * len(shape))
     prediction = gapa(x)
     expected = {"mean": prediction.mean, "variance": prediction.variance}
@@ -50,6 +58,10 @@ def test_the_program_and_its_onnx_file_predict_as_gapa_does_for_any_batch_size(m
     program = gapa.export(x[:1], level=0.8)
     torch.export.save(program, "gapa.pt2")
     torch.onnx.export(program, f="gapa.onnx", output_names=list(expected), verbose=False)
+    graph = onnx.load("gapa.onnx").graph
+    widths = {value.name: value.type.tensor_type.shape.dim[-1:] for value in graph.value_info}
+    expanded = [axis.dim_value for n in graph.node if n.op_type == "Expand" for axis in widths[n.output[0]]]
+    assert max(expanded, default=0) < min(len(t.below) for t in gapa._calibration.posterior.tables)
     np.save("x.npy", x.numpy())
     subprocess.run([sys.executable, "-c", RUNTIME], check=True)
     loaded = torch.export.load("gapa.pt2").module()
