@@ -43,7 +43,8 @@ class Prediction(Record):
         """For each example, the share of validation inputs that lie closer to the training data."""
         if self._novelty is None:
             raise GAPAError(
-                "novelty was not fitted. Fit GAPA with joint=True, or an NNGP with validation data."
+                "novelty was not fitted. It needs GAPA with joint=True, or an NNGP with validation data. "
+                "LaplaceModule has none."
             )
         return self._novelty
 

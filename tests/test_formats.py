@@ -59,3 +59,11 @@ def test_a_laplace_checkpoint_of_version_1():
     assert module(X).variance.flatten().tolist() == pytest.approx(
         [0.13871443271636963, 0.0309691671282053, 0.03947856277227402, 0.2802259624004364], rel=1e-3
     )
+
+
+def test_a_laplace_checkpoint_of_version_2():
+    backbone = torch.nn.Sequential(*mlp(inputs=1, width=4), torch.nn.Softplus())
+    module = gl.LaplaceModule.load_from_checkpoint(FORMATS / "laplace_v2.ckpt", "cpu", backbone=backbone)
+    assert module(X).variance.flatten().tolist() == pytest.approx(
+        [0.034466736018657684, 0.005260417237877846, 0.0057548899203538895, 0.04044978693127632], rel=1e-3
+    )

@@ -17,10 +17,20 @@ from gapa_lightning.gapa.head import Head, Rows, fit_head
 from gapa_lightning.gapa.options import Options
 from gapa_lightning.gapa.outputs import OutputLayout, select_output
 from gapa_lightning.modules.frozen import FrozenBackboneModule
-from gapa_lightning.modules.laplace_fit import ELLA_ROWS, METHODS, Approximation, Units, import_laplace
+from gapa_lightning.modules.laplace_fit import (
+    ELLA_ROWS,
+    METHODS,
+    Approximation,
+    InUnits,
+    Units,
+    import_laplace,
+)
+from gapa_lightning.modules.laplace_weights import choose_weights
 from gapa_lightning.prediction import Prediction
 from gapa_lightning.storage import StrPath
 from gapa_lightning.trainer.data import training_reader, validation_reader
+
+PROBE_ROWS = 64
 
 
 class LaplaceModule(FrozenBackboneModule):
@@ -43,7 +53,7 @@ class LaplaceModule(FrozenBackboneModule):
         seconds: A cap on VaLLA's training.
     """
 
-    kind, format_version = "laplace", 1
+    kind, format_version = "laplace", 2
 
     def __init__(
         self,
@@ -63,6 +73,10 @@ class LaplaceModule(FrozenBackboneModule):
         super().__init__(backbone, backbone_checkpoint, unpack)
         import_laplace()
         check_choice("method", method, list(METHODS))
+        check_choice("task", task, ["regression", "classification", None])
+        for name, rows in (("train_rows", train_rows), ("val_rows", val_rows)):
+            if rows is not None and rows < 1:
+                raise GAPAError(f"{name} is {rows}. Pass a positive number, or None for all rows.")
         self.options = Options(
             noise=noise, joint=False, task=task, output=output, unpack=unpack, inducing_points=inducing_points
         )
@@ -89,9 +103,20 @@ class LaplaceModule(FrozenBackboneModule):
                 "This LaplaceModule is not fitted. Fit it, or pass ckpt_path with its checkpoint."
             )
         state = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, copy=True), self._fitted)
+        stored, dtype = state["units"]["input_mean"].dtype, next(self.network.parameters()).dtype
+        if dtype != stored and state["method"] in ("ella", "valla"):
+            raise GAPAError(
+                f"ELLA and VaLLA run only as they were fitted, here in {stored}. Cast the module back."
+            )
+        for part in ("units", "estimator"):
+            state[part] = tree_map_only(
+                Tensor, lambda t: t.to(dtype) if t.dtype == stored else t, state[part]
+            )
         layout, units = OutputLayout.from_state(state["layout"]), Units.from_state(state["units"])
+        # Version 1 always left the choice of weights to laplace-torch.
+        weights = state.get("weights")
         approximation = Approximation(
-            self.network, state["method"], layout.task, units, self.options.output, state["points"]
+            self.network, state["method"], layout.task, units, self.options.output, state["points"], weights
         )
         approximation.estimator.load_state_dict(state["estimator"])
         return approximation, layout, Head.from_state(state["head"])
@@ -111,9 +136,10 @@ class LaplaceModule(FrozenBackboneModule):
         return 0 * self.anchor
 
     def on_train_start(self) -> None:
-        if self._fitted is None:
+        # A run that is resumed from its own checkpoint has nothing left to do.
+        if self._fitted is None or self.trainer.ckpt_path is None:
             train = training_reader(self.trainer, self.unpacker, self.train_rows or 1000)
-            self._fitted = self._fit(train, validation_reader(self.trainer, self.unpacker))
+            self.restore_fitted_state(self._fit(train, validation_reader(self.trainer, self.unpacker)))
 
     def _fit(self, train: Reader, val: Reader) -> dict[str, Any]:
         plan = make_plan(self.network, val, self.options)
@@ -131,14 +157,24 @@ class LaplaceModule(FrozenBackboneModule):
         spread = x.std(0)
         units = Units(x.mean(0), torch.where(spread > 0, spread, 1), noise.to(x))
         points = min(len(x), ELLA_ROWS if self.method == "ella" else self.options.inducing_points)
-        approximation = Approximation(self.network, self.method, layout.task, units, plan.output, points)
+        probe = (val_x[:PROBE_ROWS] - units.input_mean) / units.input_scale
+        weights = choose_weights(InUnits(self.network, units, plan.output), probe, self.method, layout.task)
+        approximation = Approximation(
+            self.network, self.method, layout.task, units, plan.output, points, weights
+        )
         approximation.robust = self.options.robust
-        approximation.fit(x, y, val_x[~reserved], rows[~reserved], self.seconds)
+        try:
+            approximation.fit(x, y, val_x[~reserved], rows[~reserved], self.seconds)
+        except (RuntimeError, ValueError) as error:
+            raise GAPAError(
+                f'laplace-torch could not fit method="{self.method}" to this network: {error}\n'
+                "Try another method, or GAPAModule."
+            ) from error
         rows = Rows(output, target, approximation.variance(val_x).cpu(), rows.distance)
         head = fit_head(layout, rows[~reserved], rows[reserved], None, self.options.noise)
         records = {"layout": layout.state(), "units": units.state(), "head": head.state()}
         estimator = tree_map_only(Tensor, lambda t: t.detach().cpu(), approximation.estimator.state_dict())
-        return records | {"method": self.method, "points": points, "estimator": estimator}
+        return records | {"method": self.method, "points": points, "weights": weights, "estimator": estimator}
 
     @torch.no_grad()
     def _gather(self, reader: Reader, layout: OutputLayout, rows: int | None) -> list[Tensor]:

@@ -44,7 +44,7 @@ class Units(Record):
     noise: Tensor
 
 
-class _InUnits(nn.Module):
+class InUnits(nn.Module):
     def __init__(self, model: nn.Module, units: Units, output: int | str | None) -> None:
         super().__init__()
         self.model, self.units, self.output = copy.deepcopy(model).requires_grad_(), units, output
@@ -55,7 +55,11 @@ class _InUnits(nn.Module):
 
 
 class Approximation:
-    """One laplace-torch estimator around its own copy of the network."""
+    """One laplace-torch estimator around its own copy of the network.
+
+    Args:
+        weights: The only parameters with a posterior. Their Jacobian then runs through the whole network.
+    """
 
     # Validation rows behind each score, and VaLLA's steps between two scores.
     tuning_rows, round_steps = 2048, 50
@@ -63,19 +67,31 @@ class Approximation:
     robust = False
 
     def __init__(
-        self, model: nn.Module, method: str, task: str, units: Units, output: int | str | None, points: int
+        self,
+        model: nn.Module,
+        method: str,
+        task: str,
+        units: Units,
+        output: int | str | None,
+        points: int,
+        weights: list[str] | None = None,
     ) -> None:
         self.method, self.task, self.units = method, task, units
-        settings = {
+        sizes: dict[str, dict[str, Any]] = {
             "ella": {"subsample_size": points, "n_eigenvalues": min(points, ELLA_EIGENVALUES)},
             "valla": {"inducing_locations": "kmeans", "num_inducing": points},
-        }.get(method, {})
-        network = _InUnits(model, units, output).eval()
-        self.estimator = import_laplace().Laplace(network, task, **METHODS[method], **settings)  # type: ignore[arg-type]
-        weights = sum(parameter.numel() for parameter in model.parameters())
-        self.rows = (
-            1024 if "last_layer" in method else max(1, JACOBIAN_VALUES // (weights * len(units.noise)))
-        )
+        }
+        settings = METHODS[method] | sizes.get(method, {})
+        network = InUnits(model, units, output).eval()
+        if weights is not None:
+            settings["subset_of_weights"] = "all"
+            for name, parameter in network.named_parameters():
+                parameter.requires_grad_(name in weights)
+        self.estimator = import_laplace().Laplace(network, task, **settings)
+        count = sum(parameter.numel() for parameter in network.parameters() if parameter.requires_grad)
+        self.rows = max(1, JACOBIAN_VALUES // (count * len(units.noise)))
+        if "last_layer" in method:
+            self.rows = 1024 if weights is None else min(self.rows, 1024)
 
     def variance(self, x: Tensor) -> Tensor:
         """The variance of the linearised network, `(batch, outputs)`, up to the factor θ₁."""

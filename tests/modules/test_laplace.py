@@ -2,10 +2,12 @@ import sys
 
 import pytest
 import torch
+from torch import nn
 
 import gapa_lightning as gl
 from gapa_lightning.metrics import NLL, Coverage
 from gapa_lightning.modules.laplace_fit import METHODS
+from gapa_lightning.modules.laplace_weights import choose_weights
 from tests.support import assert_same_prediction, loader, loaders, mlp, noisy, trainer
 
 
@@ -57,6 +59,100 @@ def test_a_classifier_gets_calibrated_probabilities(method):
     y = truth.sample()
     module = fitted(net, (loader(x[:300], y[:300]), loader(x[300:], y[300:])), method=method)[0]
     assert (module(x).probs - truth.probs).abs().mean() < 0.03
+
+
+class Ending(nn.Module):
+    """An MLP, what follows its last layer, and a second head that runs later still."""
+
+    def __init__(self, net, end, second=False):
+        super().__init__()
+        self.net, self.end, self.second = net, end, nn.Linear(3, 1) if second else None
+
+    def forward(self, x):
+        output = self.end(self.net(x))
+        return (output, self.second(x)) if self.second else output
+
+
+@pytest.mark.parametrize("method", ["last_layer", "last_layer_kfac"])
+def test_what_follows_the_last_layer_is_part_of_its_variance(method):
+    net = Ending(mlp(width=4), lambda y: (3 * y).exp()).double()
+    train, val = loaders(net)
+    (module, path), x = fitted(net, (train, val), method=method), torch.randn(9, 3).double()
+    module(x)
+    approximation = module._built[0]
+    seen, new = (
+        3 * net(rows) * nn.functional.pad(net.net[:4](rows), (0, 1), value=1) / approximation.units.noise
+        for rows in (train.dataset.tensors[0], x)
+    )
+    if method == "last_layer":
+        precision = seen.T @ seen + approximation.estimator.prior_precision * torch.eye(5)
+        expected = (new @ precision.inverse() * new).sum(1)
+    else:
+        expected = approximation.estimator.posterior_precision.inv_square_form(new[:, None])[:, 0, 0]
+    torch.testing.assert_close(approximation.variance(x)[:, 0], expected * approximation.units.noise**2)
+    loaded = gl.LaplaceModule.load_from_checkpoint(path, backbone=net).double()
+    assert_same_prediction(loaded(x), module(x))
+
+
+@pytest.mark.parametrize(
+    ("method", "kind"),
+    [
+        *[("last_layer", "column"), ("last_layer_kfac", "column"), ("last_layer_kfac", "convolution")],
+        *[("last_layer_kfac", "second head"), ("kfac", "second head"), ("kfac", "norm")],
+    ],
+)
+def test_a_network_that_laplace_torch_alone_refuses_is_calibrated(method, kind):
+    net = mlp(width=4, outputs=2 if kind == "column" else 1)
+    net = {
+        "column": net,
+        "convolution": nn.Sequential(*net[:4], nn.Unflatten(1, (1, 2, 2)), nn.Conv2d(1, 1, 2), nn.Flatten()),
+        "second head": Ending(net, lambda y: y, second=True),
+        "norm": nn.Sequential(net[0], nn.LayerNorm(4), *net[1:]),
+    }[kind]
+    x, output = torch.randn(3000, 3), 0 if kind in ("column", "second head") else None
+    mean = (net(x)[0] if kind == "second head" else net(x)[:, :1]).detach()
+    y = mean + 0.1 * torch.randn_like(mean)
+    y, data = y[1500:], (loader(x[:300], y[:300]), loader(x[300:1500], y[300:1500]))
+    prediction = fitted(net, data, method=method, output=output)[0](x[1500:])
+    torch.testing.assert_close(prediction.mean.flatten(), mean[1500:, 0])
+    assert Coverage(0.9)(prediction, y.view_as(prediction.mean)) == pytest.approx(0.9, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    ("task", "end"), [("regression", lambda y: 5 * y - 2), ("classification", lambda y: y.log_softmax(1))]
+)
+def test_a_change_of_units_keeps_laplace_torchs_fast_path(task, end):
+    assert choose_weights(Ending(mlp(outputs=3), end), torch.randn(64, 3), "last_layer", task) is None
+
+
+def test_a_second_fit_uses_its_own_data_and_a_resumed_one_keeps_the_result():
+    net = mlp(width=4)
+    (train, val), x = loaders(net), torch.randn(50, 3)
+    module, path = fitted(net, (train, val))
+    before, (rows, y) = module(x), val.dataset.tensors
+    wider = loader(rows, y + 30 * torch.randn_like(y))
+    trainer().fit(module, train, wider)
+    assert module(x).std.median() == pytest.approx(30, rel=0.25)
+    trainer().fit(module, train, wider, ckpt_path=path)
+    assert_same_prediction(module(x), before)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_fitted_module_follows_a_cast_or_says_that_it_cannot(method):
+    net, x = mlp(width=4), torch.randn(9, 3)
+    module = fitted(net, loaders(net), method=method)[0]
+    expected = module(x).variance.double()
+    if method in ("ella", "valla"):
+        with pytest.raises(gl.GAPAError, match="Cast the module back"):
+            module.double()(x.double())
+    else:
+        torch.testing.assert_close(module.double()(x.double()).variance, expected, rtol=1e-2, atol=0)
+
+
+@pytest.mark.parametrize("option", [{"train_rows": 0}, {"val_rows": -5}, {"task": "binary"}])
+def test_a_bad_option_is_named(option):
+    with pytest.raises(gl.GAPAError, match=next(iter(option))):
+        gl.LaplaceModule(mlp(), **option)
 
 
 def test_a_missing_extra_says_how_to_install_it(monkeypatch):
