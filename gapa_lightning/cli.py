@@ -25,6 +25,8 @@ NOT_FOR_OUR_MODULES = (
     "You have overridden `.*` in `LightningModule` but have passed in a `LightningDataModule`",
     "`max_epochs` was not set",
 )
+# Lightning's own use of torch, which no user can act on.
+NOT_FOR_USERS = r"`isinstance\(treespec, LeafSpec\)` is deprecated"
 
 
 class SaveConfigOfFit(SaveConfigCallback):
@@ -62,7 +64,20 @@ class CLI(LightningCLI):
             raise GAPAError("A new process does not know the best checkpoint. Pass its file as --ckpt_path.")
         if path and path not in ("last", "hpc") and "://" not in str(path):
             read_torch_file(path)
+        asked = self._model_options()
         super()._parse_ckpt_path()
+        typed = {word.split("=")[0].replace(".init_args", "") for word in sys.argv}
+        for name, value in self._model_options().items():
+            if f"--model.{name}" in typed and asked.get(name, value) != value:
+                warnings.warn(
+                    f"--model.{name} is ignored: the checkpoint was made with {value!r}. To change it, fit "
+                    "without --ckpt_path.",
+                    stacklevel=1,
+                )
+
+    def _model_options(self) -> dict[str, Any]:
+        options = self.config[self.config.subcommand].get("model.init_args")
+        return {} if options is None else dict(options.items())
 
     def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
         for message in NOT_FOR_OUR_MODULES if isinstance(self.model, PredictorModule) else ():
@@ -122,6 +137,7 @@ def main() -> None:
     header = [f"gapa-lightning config, format version {CONFIG_VERSION}"]
     # The file and source line of a warning tell nothing to someone who wrote no code.
     usual_format, warnings.formatwarning = warnings.formatwarning, _one_line
+    warnings.filterwarnings("ignore", NOT_FOR_USERS)
     try:
         CLI(
             save_config_callback=SaveConfigOfFit,

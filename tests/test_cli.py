@@ -42,6 +42,14 @@ def toy():
     return data
 
 
+def test_a_model_option_that_the_checkpoint_overrules_gets_a_warning(gapa, recwarn):
+    gapa("fit", "--model", "BackboneModule", *SMALL, "--data", "ToyDataModule")
+    gapa("fit", "--ckpt_path", checkpoint(0), "--model.steps=80", "--model.width", 8)
+    (message,) = [str(warning.message) for warning in recwarn if "is ignored" in str(warning.message)]
+    assert message.startswith("--model.steps is ignored: the checkpoint was made with 40.")
+    assert not any("LeafSpec" in str(warning.message) for warning in recwarn)
+
+
 def test_lightnings_warnings_about_our_own_modules_are_left_out(gapa, recwarn):
     gapa("fit", "--model", "BackboneModule", *SMALL, "--data", "ToyDataModule")
     options = ["--model.backbone_checkpoint", checkpoint(0), "--model.steps", 2]
