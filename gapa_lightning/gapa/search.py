@@ -80,9 +80,11 @@ class Search:
             self.best, self.losses, self.misses, self.calibration = posterior, losses, 0, None
 
     def resumed(self, model: nn.Module, val: Reader, options: Options) -> "Search":
-        """A copy on the model's device, scored anew, since the validation data may have changed."""
+        """A copy on the model's device, scored and calibrated anew: the validation data may have changed."""
         search = Search.from_state(self.state(), device_of(model))
         search.losses = _losses(model, search.best, val, options)
+        if search.calibration is not None:
+            search.calibrate(model, val, options)
         return search
 
     def calibrate(self, model: nn.Module, val: Reader, options: Options) -> None:

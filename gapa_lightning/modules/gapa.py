@@ -124,7 +124,9 @@ class GAPAModule(FrozenBackboneModule):
             train = training_reader(trainer, self.unpacker, self._total_steps)
             self._search = Search.start(backbone, train, self._val, self.options)
         else:
-            self._search = self._search.resumed(backbone, self._val, self.options)
+            self._search, self._bound = self._search.resumed(backbone, self._val, self.options), []
+            if trainer.ckpt_path is None:
+                self._search.misses = 0
         return torch.optim.Adam(self._search.parameter_groups(), lr=self.learning_rate)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:

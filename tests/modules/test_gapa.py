@@ -83,6 +83,29 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does():
     assert not torch.allclose(whole(X).variance, gl.fit(net, *data)(X).variance, rtol=0.05)
 
 
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_later_fit_is_calibrated_on_its_own_validation_data_even_if_training_gains_nothing(
+    resume, monkeypatch
+):
+    monkeypatch.setattr("gapa_lightning.gapa.search._is_better", lambda *_: False)
+    net = mlp()
+    (train, val), module = loaders(net), gl.GAPAModule(net, steps=2)
+    path = fitted(module, (train, val)).checkpoint_callback.best_model_path
+    assert module(X).std.median() < 3
+    x, y = val.dataset.tensors
+    trainer(max_epochs=1).fit(
+        module, train, loader(x, y + 30 * torch.randn_like(y)), ckpt_path=path if resume else None
+    )
+    assert module(X).std.median() == pytest.approx(30, rel=0.25)
+
+
+def test_a_second_fit_has_its_patience_again():
+    net = mlp()
+    data, module = loaders(net), gl.GAPAModule(net, patience=2, learning_rate=1e-9)
+    first, second = (fitted(module, data, enable_checkpointing=False).global_step for _ in range(2))
+    assert first == second > 1
+
+
 def test_it_stops_after_its_patience_and_keeps_the_best_gps(monkeypatch):
     scores, seen = iter([5, 4, 3, 4, 3.5, 4]), []
 
