@@ -103,7 +103,9 @@ class LaplaceModule(FrozenBackboneModule):
                 "This LaplaceModule is not fitted. Fit it, or pass ckpt_path with its checkpoint."
             )
         state = tree_map_only(Tensor, lambda tensor: tensor.to(self.device, copy=True), self._fitted)
-        stored, dtype = state["units"]["input_mean"].dtype, next(self.network.parameters()).dtype
+        # The prior has the precision that the weights had, which the inputs need not share.
+        prior = state["estimator"]["log_prior_precision" if state["method"] == "valla" else "prior_precision"]
+        stored, dtype = prior.dtype, next(self.network.parameters()).dtype
         if dtype != stored and state["method"] in ("ella", "valla"):
             raise GAPAError(
                 f"ELLA and VaLLA run only as they were fitted, here in {stored}. Cast the module back."
@@ -165,7 +167,7 @@ class LaplaceModule(FrozenBackboneModule):
         approximation.robust = self.options.robust
         try:
             approximation.fit(x, y, val_x[~reserved], rows[~reserved], self.seconds)
-        except (RuntimeError, ValueError) as error:
+        except (KeyError, RuntimeError, ValueError) as error:
             raise GAPAError(
                 f'laplace-torch could not fit method="{self.method}" to this network: {error}\n'
                 "Try another method, or GAPAModule."

@@ -18,7 +18,11 @@ def choose_weights(network: nn.Module, x: Tensor, method: str, task: str) -> lis
     def keep(layer: nn.Module, _: object, result: object) -> None:
         results[layer] = result.detach().clone() if isinstance(result, Tensor) else torch.empty(0)
 
-    hooks = [layer.register_forward_hook(keep) for layer in network.modules() if not any(layer.children())]
+    # A layer whose weight is computed, as under weight_norm, has children and other parameters than `weight`.
+    leaves = [
+        layer for layer in network.modules() if isinstance(layer, FACTORED) or not any(layer.children())
+    ]
+    hooks = [layer.register_forward_hook(keep) for layer in leaves]
     names = {parameter: name for name, parameter in network.named_parameters()}
     with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
         output = network(x)
@@ -26,7 +30,7 @@ def choose_weights(network: nn.Module, x: Tensor, method: str, task: str) -> lis
     for hook in hooks:
         hook.remove()
     used = {parameter for parameter, gradient in zip(names, gradients, strict=True) if gradient is not None}
-    layers = [layer for layer in results if isinstance(layer, FACTORED) and layer.weight in used]
+    layers = [layer for layer in results if isinstance(layer, FACTORED) and used & set(layer.parameters())]
     if not layers:
         raise GAPAError(f'method="{method}" needs an nn.Linear or nn.Conv2d layer. Pass method="diag".')
     if method != "kfac":

@@ -149,6 +149,24 @@ def test_a_fitted_module_follows_a_cast_or_says_that_it_cannot(method):
         torch.testing.assert_close(module.double()(x.double()).variance, expected, rtol=1e-2, atol=0)
 
 
+def test_a_network_that_casts_its_own_inputs_is_not_taken_for_a_cast_module():
+    class Casting(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.float())
+
+    net = Casting(*mlp(width=4))
+    data = [loader(rows.dataset.tensors[0].double(), rows.dataset.tensors[1]) for rows in loaders(net)]
+    x = torch.randn(9, 3).double()
+    assert torch.equal(fitted(net, data, method="valla")[0](x).mean, net(x))
+
+
+@pytest.mark.parametrize("wrap", [nn.utils.spectral_norm, nn.utils.parametrizations.weight_norm])
+def test_a_last_layer_whose_weight_is_computed_is_still_the_last(wrap):
+    net = mlp(width=4)
+    wrap(net[4])
+    assert choose_weights(net.eval(), torch.randn(64, 3), "last_layer", "regression") is None
+
+
 @pytest.mark.parametrize("option", [{"train_rows": 0}, {"val_rows": -5}, {"task": "binary"}])
 def test_a_bad_option_is_named(option):
     with pytest.raises(gl.GAPAError, match=next(iter(option))):
