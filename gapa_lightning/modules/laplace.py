@@ -159,7 +159,7 @@ class LaplaceModule(FrozenBackboneModule):
         spread = x.std(0)
         units = Units(x.mean(0), torch.where(spread > 0, spread, 1), noise.to(x))
         points = min(len(x), ELLA_ROWS if self.method == "ella" else self.options.inducing_points)
-        probe = (val_x[:PROBE_ROWS] - units.input_mean) / units.input_scale
+        probe = units.scaled(val_x[:PROBE_ROWS])
         weights = choose_weights(InUnits(self.network, units, plan.output), probe, self.method, layout.task)
         approximation = Approximation(
             self.network, self.method, layout.task, units, plan.output, points, weights

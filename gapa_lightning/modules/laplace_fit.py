@@ -43,6 +43,9 @@ class Units(Record):
     input_scale: Tensor
     noise: Tensor
 
+    def scaled(self, x: Tensor) -> Tensor:
+        return (x - self.input_mean) / self.input_scale
+
 
 class InUnits(nn.Module):
     def __init__(self, model: nn.Module, units: Units, output: int | str | None) -> None:
@@ -95,7 +98,7 @@ class Approximation:
 
     def variance(self, x: Tensor) -> Tensor:
         """The variance of the linearised network, `(batch, outputs)`, up to the factor θ₁."""
-        parts = [self._marginals(z) for z in self._scaled(x).split(self.rows)]
+        parts = [self._marginals(z) for z in self.units.scaled(x).split(self.rows)]
         return torch.cat(parts).detach().clamp_min(0) * self.units.noise.square()
 
     def _marginals(self, z: Tensor) -> Tensor:
@@ -108,7 +111,7 @@ class Approximation:
     def fit(self, x: Tensor, y: Tensor, val_x: Tensor, val: Rows, seconds: float | None) -> None:
         """`y` is `(rows, outputs)`, or `(rows, 1)` for classes. Both sets of rows are in random order."""
         y = y / self.units.noise if self.task == "regression" else y[:, 0]
-        data = TensorDataset(self._scaled(x), y)
+        data = TensorDataset(self.units.scaled(x), y)
         if self.method == "valla":
             self._train_valla(data, val_x, val, seconds)
         else:
@@ -149,9 +152,6 @@ class Approximation:
         variance = self.variance(val_x[: self.tuning_rows]).cpu()
         rows = dataclasses.replace(val[: self.tuning_rows], propagated=variance)
         return float(validation_nll(self.task, rows, self.robust).mean().nan_to_num(torch.inf))
-
-    def _scaled(self, x: Tensor) -> Tensor:
-        return (x - self.units.input_mean) / self.units.input_scale
 
 
 def import_laplace() -> Any:

@@ -33,12 +33,13 @@ def choose_weights(network: nn.Module, x: Tensor, method: str, task: str) -> lis
     layers = [layer for layer in results if isinstance(layer, FACTORED) and used & set(layer.parameters())]
     if not layers:
         raise GAPAError(f'method="{method}" needs an nn.Linear or nn.Conv2d layer. Pass method="diag".')
-    if method != "kfac":
-        layers = [last := layers[-1]]
-        if isinstance(last, nn.Linear) and last is [*results][-1] and _rescales(results[last], output, task):
-            return None
-    chosen = [names[parameter] for layer in layers for parameter in layer.parameters()]
-    return None if len(chosen) == len(names) and method == "kfac" else chosen
+    if method == "kfac":
+        chosen = [names[parameter] for layer in layers for parameter in layer.parameters()]
+        return None if len(chosen) == len(names) else chosen
+    last = layers[-1]
+    if isinstance(last, nn.Linear) and last is [*results][-1] and _rescales(results[last], output, task):
+        return None
+    return [names[parameter] for parameter in last.parameters()]
 
 
 def _rescales(result: Tensor, output: Tensor, task: str) -> bool:

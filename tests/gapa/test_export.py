@@ -46,7 +46,7 @@ def test_the_program_and_its_onnx_file_predict_as_gapa_does_for_any_batch_size(m
         if make is mlp
         else (5 * y).softmax(1).multinomial(1)[:, 0]
     )
-    gapa = gl.fit(model, loader(x[:400], y[:400]), loader(x[400:], y[400:]), layers="all", stored_vectors=30)
+    gapa = gl.fit(model, loader(x[:400], y[:400]), loader(x[400:], y[400:]), stored_vectors=30)
     x = x[:33] * torch.linspace(0.5, 6, 33).reshape(-1, *[1] * len(shape))
     prediction = gapa(x)
     expected = {"mean": prediction.mean, "variance": prediction.variance}
