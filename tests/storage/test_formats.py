@@ -13,7 +13,7 @@ import gapa_lightning as gl
 from gapa_lightning.cli import main
 from tests.support import mlp
 
-FORMATS = Path(__file__).parent / "formats"
+FORMATS = Path(__file__).parents[1] / "formats"
 EXPECTED = json.loads((FORMATS / "gapa_v1.json").read_text())
 X = torch.tensor([[-2.0], [0.0], [0.7], [9.0]])
 

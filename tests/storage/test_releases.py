@@ -1,0 +1,36 @@
+"""What a release stored, and the names that it had, still serve. Never regenerate `tests/formats`."""
+
+import json
+import pkgutil
+from pathlib import Path
+
+import pytest
+
+from tests.storage.release import READERS, signature
+
+RELEASES = pytest.mark.parametrize(
+    "folder",
+    [path.parent for path in Path(__file__).parents[1].glob("formats/*/names.json")],
+    ids=lambda p: p.name,
+)
+
+
+@RELEASES
+@pytest.mark.parametrize("read", READERS)
+def test_released_files_predict_as_they_did(folder, read):
+    expected, found = json.loads((folder / "predictions.json").read_text())[read.__name__], read(folder)
+    assert found.keys() == expected.keys()
+    for name, fields in expected.items():
+        for field, values in fields.items():
+            assert found[name][field] == pytest.approx(values, rel=2e-5, abs=1e-6), (name, field)
+
+
+@RELEASES
+def test_released_names_take_their_released_arguments(folder):
+    for name, released in json.loads((folder / "names.json").read_text()).items():
+        now = signature(pkgutil.resolve_name(name))
+        if released is not None:
+            assert set(released) <= set(now), name
+            positional = [parameter for parameter in released if "POSITIONAL" in parameter]
+            assert now[: len(positional)] == positional, name
+            assert not [p for p in set(now) - set(released) if "required" in p and "VAR_" not in p], name
