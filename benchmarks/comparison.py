@@ -16,16 +16,17 @@ import torch
 from benchmarks.rivals import REGRESSION_ONLY, rivals
 from benchmarks.sets import SETS, trained
 from benchmarks.timing import measured
-from gapa_lightning.conformal import is_reserved
-from gapa_lightning.gapa.head import Rows, fit_head
-from gapa_lightning.gapa.outputs import OutputLayout
+from gapa_lightning.calibration.conformal import is_reserved
+from gapa_lightning.calibration.fitted import fit_calibration
+from gapa_lightning.calibration.layout import OutputLayout
+from gapa_lightning.calibration.tasks import ValidationRows
 from gapa_lightning.metrics import CQM, CRPS, ECE, NLL, Brier
 
 
 def measure_rows(fitted, x, y):
     outputs, variances, distances = zip(*map(fitted.measure, x.split(1024)), strict=True)
-    distance = torch.cat(distances) if fitted.familiarity else torch.zeros(len(x))
-    return Rows(torch.cat(outputs), y.reshape(len(x), -1), torch.cat(variances), distance[:, None])
+    distance = torch.cat(distances)[:, None] if fitted.spread else None
+    return ValidationRows(torch.cat(outputs), y.reshape(len(x), -1), torch.cat(variances), distance)
 
 
 def scores(fitted, val, test, task):
@@ -36,14 +37,18 @@ def scores(fitted, val, test, task):
     known, rows = measure_rows(fitted, *val), measure_rows(fitted, *test)
     layout, results = OutputLayout(task, 2, [known.output.shape[1]], False), {}
     regression = task == "regression"
-    for law in ("gaussian", "learned") if regression else ("",):
+    for law in ("gaussian", "learned") if regression else ("gaussian",):
         if fitted.tune:
             fitted.tune(val[0][fitting], known[fitting], law == "learned")
             known, rows = measure_rows(fitted, *val), measure_rows(fitted, *test)
-        head = fit_head(layout, known[fitting], known[reserved], fitted.familiarity, law)
-        prediction = head.predict(layout, rows.output, rows.propagated, rows.distance[:, 0])
+        order = torch.cat([fitting, reserved.nonzero()[:, 0]])
+        calibration = fit_calibration(layout, known[order], reserved[order], law, fitted.spread)
+        distance = rows.distance[:, 0] if fitted.spread else None
+        prediction = calibration.predict(layout, rows.output, rows.raw, distance)
         for metric in (NLL, CRPS, CQM) if regression else (NLL, Brier, ECE):
-            results[f"{metric.__name__} {law}".strip()] = float(metric()(prediction, test[1]))
+            results[f"{metric.__name__} {law}" if regression else metric.__name__] = float(
+                metric()(prediction, test[1])
+            )
     return results
 
 

@@ -16,11 +16,11 @@ from transformers import AutoModelForImageClassification, AutoModelForSequenceCl
 
 import gapa_lightning as gl
 from benchmarks.timing import relative_times
-from gapa_lightning.gapa.backbone import borrowed
-from gapa_lightning.gapa.outputs import select_output
 from gapa_lightning.gapa.plan import trace
 from gapa_lightning.gapa.propagation import sketched_variance
-from gapa_lightning.unpacking import Inputs
+from gapa_lightning.loading.unpacking import Inputs
+from gapa_lightning.tracing.borrowing import borrowed
+from gapa_lightning.tracing.outputs import select_output
 
 
 @torch.no_grad()
@@ -35,7 +35,7 @@ def labelled(model, inputs):
 
 def sketch_error(gapa, inputs, outputs=24):
     """The wide path's median error in standard deviation, against backward passes for some outputs."""
-    posterior, errors = gapa._calibration.posterior, []
+    posterior, errors = gapa._fitted.posterior, []
     sites = posterior.plan.sites
     with borrowed(gapa.model) as names:
         seen = trace(gapa.model, names, posterior.plan, Inputs((), inputs))
@@ -55,7 +55,7 @@ def report(name, model, make, batches, alone):
     gapa, inputs = gl.fit(model, train, val), make()
     prediction, single = gapa(**inputs), gapa(**alone(inputs))
     passes, seconds = relative_times({"": lambda: logits(model, inputs), "gapa": lambda: gapa(**inputs)}, 5)
-    plan = gapa._calibration.posterior.plan
+    plan = gapa._fitted.posterior.plan
     print(f"\n{name}: {len(plan.sites)} sites, variance of shape {tuple(prediction.variance.shape)}")
     print(f"  mean equal bit for bit: {torch.equal(prediction.mean, logits(model, inputs))}")
     change = (single.variance / prediction.variance[:1] - 1).abs().max()

@@ -14,11 +14,10 @@ import gapa_lightning as gl
 from benchmarks.layerwise import JudgedLayerwise, Layerwise
 from benchmarks.sets import PAPER, quiet_trainer
 from benchmarks.variance_head import fit_variance_head
-from gapa_lightning.gapa.backbone import borrowed
-from gapa_lightning.gapa.joint import Familiarity
 from gapa_lightning.gapa.plan import trace
-from gapa_lightning.modules.laplace_fit import Approximation
-from gapa_lightning.unpacking import Inputs
+from gapa_lightning.laplace.approximation import Approximation
+from gapa_lightning.loading.unpacking import Inputs
+from gapa_lightning.tracing.borrowing import borrowed
 
 # Classes have one loss, so these rows would repeat others.
 REGRESSION_ONLY = ("Variance head, Student-t", "GAPA-Variational, Gaussian loss")
@@ -32,7 +31,8 @@ class Fitted:
     measure: Callable
     caps: str = ""
     timed_rows: int = 2560
-    familiarity: Familiarity | None = None
+    # Of the training data, in the distance's units.
+    spread: float | None = None
     # `(x, rows, robust)`: further tuning on validation data for each noise law, which is not timed.
     tune: Callable | None = None
 
@@ -49,14 +49,14 @@ def variance_head(model, data, task, robust=False):
 
 def gapa(model, data, task, **options):
     fitted = gl.fit(model, data.train_dataloader(), data.val_dataloader(), **options)
-    posterior = fitted._calibration.posterior
+    posterior = fitted._fitted.posterior
 
     def measure(x):
         with borrowed(model) as names:
             seen = trace(model, names, posterior.plan, Inputs((x,)))
             return seen.output.detach(), *posterior.measure(seen)
 
-    return Fitted(fitted, measure, familiarity=fitted._calibration.head.familiarity)
+    return Fitted(fitted, measure, spread=posterior.stored and posterior.stored.spread)
 
 
 def laplace(model, data, task, *, method, values=None, kind=Approximation, **options):
@@ -83,9 +83,9 @@ def laplace(model, data, task, *, method, values=None, kind=Approximation, **opt
         return made[-1]
 
     with (
-        mock.patch("gapa_lightning.modules.laplace.Approximation", make),
+        mock.patch("gapa_lightning.laplace.fitting.Approximation", make),
         # A busy machine must not shorten VaLLA's training.
-        mock.patch("gapa_lightning.modules.laplace_fit.time", SimpleNamespace(monotonic=time.process_time)),
+        mock.patch("gapa_lightning.laplace.approximation.time", SimpleNamespace(monotonic=time.process_time)),
     ):
         trainer.fit(module, *loaders)
         module(x[:1])

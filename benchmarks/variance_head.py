@@ -5,8 +5,9 @@ import copy
 import torch
 from torch import nn
 
-from gapa_lightning.conformal import is_reserved
-from gapa_lightning.gapa.head import Rows, row_nll, validation_nll
+from gapa_lightning.calibration.conformal import is_reserved
+from gapa_lightning.calibration.fitted import validation_nll
+from gapa_lightning.calibration.tasks import TASKS, ValidationRows
 
 STEPS, BATCH, CHECK_EVERY = 3000, 512, 200
 
@@ -37,14 +38,12 @@ def fit_variance_head(model, data, task, robust):
         rows = torch.randint(len(x), (BATCH,))
         output, hidden = run(x[rows])
         optimiser.zero_grad()
-        row_nll(task, output, y[rows].reshape(BATCH, -1), variance(head, hidden), robust).mean().backward()
+        TASKS[task].nll(output, y[rows].reshape(BATCH, -1), variance(head, hidden), robust).mean().backward()
         optimiser.step()
         schedule.step()
         if step % CHECK_EVERY == 0:
-            checked = Rows(
-                val_output, val_y, variance(head, val_features).detach(), torch.zeros(len(kept), 1)
-            )
-            if (score := float(validation_nll(task, checked, robust).mean())) < lowest:
+            checked = ValidationRows(val_output, val_y, variance(head, val_features).detach())
+            if (score := float(validation_nll(TASKS[task], checked, robust).mean())) < lowest:
                 best, lowest = copy.deepcopy(head), score
 
     @torch.no_grad()

@@ -1,7 +1,8 @@
 """Error bars for trained networks. Metrics are in `gapa_lightning.metrics`, data in `.datamodules`."""
 
+from gapa_lightning.calibration.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.callbacks.gapa import GAPACallback
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.errors import GAPAError, GAPAWarning
 from gapa_lightning.fit import fit
 from gapa_lightning.gapa.model import GAPA, load
 from gapa_lightning.modules.backbone import BackboneModule
@@ -10,7 +11,7 @@ from gapa_lightning.modules.laplace import LaplaceModule
 from gapa_lightning.modules.nngp import NNGPModule
 from gapa_lightning.nngp.kernel import NNGPKernel
 from gapa_lightning.nngp.model import NNGP
-from gapa_lightning.prediction import ClassPrediction, RegressionPrediction
+from gapa_lightning.storage import class_paths  # noqa: F401
 
 __all__ = [
     "GAPA",
@@ -20,9 +21,11 @@ __all__ = [
     "GAPACallback",
     "GAPAError",
     "GAPAModule",
+    "GAPAWarning",
     "LaplaceModule",
     "NNGPKernel",
     "NNGPModule",
+    "Prediction",
     "RegressionPrediction",
     "fit",
     "load",

@@ -7,19 +7,20 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_info
 
+from gapa_lightning.callbacks.predictors import has_error_bars
 from gapa_lightning.callbacks.report import ReportWriter
-from gapa_lightning.callbacks.source import has_error_bars
 from gapa_lightning.callbacks.writer import PredictionWriter
+from gapa_lightning.compat.lightning import subcommand_parser
 from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.modules.predictor import PredictorModule
-from gapa_lightning.storage import read_torch_file
+from gapa_lightning.storage.files import read_torch_file
+from gapa_lightning.storage.formats import VERSIONS
 
-CONFIG_VERSION = 1
 # Our modules pass the batch hooks on to their backbone and end their own fits, so these would mislead.
 NOT_FOR_OUR_MODULES = (
     "You have overridden `.*` in `LightningModule` but have passed in a `LightningDataModule`",
@@ -38,37 +39,30 @@ class SaveConfigOfFit(SaveConfigCallback):
 
 
 class CLI(LightningCLI):
-    def _prepare_subcommand_parser(self, klass: type, subcommand: str, **kwargs: Any) -> Any:
-        parser = super()._prepare_subcommand_parser(klass, subcommand, **kwargs)
-        if subcommand == "test":
-            parser.add_argument(
-                "--report",
-                type=str | None,
-                help="The .html page to write. By default report.html in the log folder.",
-            )
-        if subcommand == "predict":
-            parser.add_argument("--input", type=str | None, help="The table to predict, for TableDataModule.")
-            parser.add_argument(
-                "--output",
-                type=str | None,
-                help="The .csv or .parquet file to write. By default predictions.csv in the log folder.",
-            )
-            parser.add_argument("--level", type=float, default=0.9, help="Of the intervals and sets.")
-            parser.add_argument("--conformal", action="store_true", help="Write conformal intervals.")
-            parser.set_defaults({"return_predictions": False})
-        return parser
-
-    def _parse_ckpt_path(self) -> None:
+    def parse_arguments(self, parser: Any, args: Any) -> None:
+        test, predict = subcommand_parser(self, "test"), subcommand_parser(self, "predict")
+        for command, name, text in (
+            (test, "--report", "The .html page to write. By default report.html in the log folder."),
+            (predict, "--input", "The table to predict, for TableDataModule."),
+            (predict, "--output", "The .csv or .parquet file. By default predictions.csv in the log folder."),
+        ):
+            command.add_argument(name, type=str | None, help=text)
+        predict.add_argument("--level", type=float, default=0.9, help="Probability of intervals and sets.")
+        predict.add_argument("--conformal", action="store_true", help="Write conformal intervals.")
+        predict.set_defaults({"return_predictions": False})
+        super().parse_arguments(parser, args)
         path = self.config[self.config.subcommand].get("ckpt_path")
         if path == "best":
             raise GAPAError("A new process does not know the best checkpoint. Pass its file as --ckpt_path.")
         if path and path not in ("last", "hpc") and "://" not in str(path):
             read_torch_file(path)
-        asked = self._model_options()
-        super()._parse_ckpt_path()
+        # Lightning goes on to replace these by the checkpoint's own.
+        self._asked = self._model_options()
+
+    def before_instantiate_classes(self) -> None:
         typed = {word.split("=")[0].replace(".init_args", "") for word in sys.argv}
         for name, value in self._model_options().items():
-            if f"--model.{name}" in typed and asked.get(name, value) != value:
+            if f"--model.{name}" in typed and self._asked.get(name, value) != value:
                 warnings.warn(
                     f"--model.{name} is ignored: the checkpoint was made with {value!r}. To change it, fit "
                     "without --ckpt_path.",
@@ -79,20 +73,20 @@ class CLI(LightningCLI):
         options = self.config[self.config.subcommand].get("model.init_args")
         return {} if options is None else dict(options.items())
 
-    def _instantiate_trainer(self, config: dict[str, Any], callbacks: list[Callback]) -> Trainer:
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         for message in NOT_FOR_OUR_MODULES if isinstance(self.model, PredictorModule) else ():
             warnings.filterwarnings("ignore", message)
-        given = config.get("callbacks") or []
-        given = given if isinstance(given, list) else [given]
-        kinds, options, added = set(map(type, given)), self.config[self.subcommand], list(callbacks)
+        options = self.config_init[self.subcommand]
+        given = options["trainer"].get("callbacks") or []
+        callbacks = list(given) if isinstance(given, list) else [given]
+        kinds = set(map(type, callbacks))
         if self.subcommand == "predict" and (options["output"] or PredictionWriter not in kinds):
-            added.append(
-                PredictionWriter(options["output"], level=options["level"], conformal=options["conformal"])
-            )
+            level, conformal = options["level"], options["conformal"]
+            callbacks.append(PredictionWriter(options["output"], level=level, conformal=conformal))
         if self.subcommand == "test":
-            by_default = has_error_bars(given, self.model) and ReportWriter not in kinds
-            added += [ReportWriter(options["report"])] if options["report"] or by_default else []
-        return super()._instantiate_trainer(config, added)
+            by_default = has_error_bars(callbacks, self.model) and ReportWriter not in kinds
+            callbacks += [ReportWriter(options["report"])] if options["report"] or by_default else []
+        return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
     def before_fit(self) -> None:
         resumed, path = self.config["fit"]["ckpt_path"], getattr(self.model, "_unread_checkpoint", None)
@@ -107,9 +101,7 @@ class CLI(LightningCLI):
         if (path := self.config["predict"]["input"]) is None:
             return
         if not isinstance(self.datamodule, TableDataModule):
-            raise GAPAError(
-                "--input is for a run fitted on a TableDataModule. Leave it out to predict the test set."
-            )
+            raise GAPAError("--input needs a run on a TableDataModule. Leave it out to predict the test set.")
         self.datamodule.paths["predict"] = path
 
     def after_fit(self) -> None:
@@ -134,7 +126,7 @@ def main() -> None:
     # As with `python train.py`, a class path may name the user's own modules in the working folder.
     sys.path.append(os.getcwd())
     sys.argv[1:] = _with_run_config(sys.argv[1:])
-    header = [f"gapa-lightning config, format version {CONFIG_VERSION}"]
+    header = [f"gapa-lightning config, format version {VERSIONS['config']}"]
     # The file and source line of a warning tell nothing to someone who wrote no code.
     usual_format, warnings.formatwarning = warnings.formatwarning, _one_line
     warnings.filterwarnings("ignore", NOT_FOR_USERS)

@@ -11,10 +11,10 @@ from torchmetrics import Metric
 from torchmetrics.functional.classification import binary_auroc
 from torchmetrics.utilities import dim_zero_cat
 
-from gapa_lightning.conformal import check_level
+from gapa_lightning.calibration.conformal import check_level
+from gapa_lightning.calibration.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.errors import GAPAError, check_choice
-from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
-from gapa_lightning.targets import IGNORED, aligned
+from gapa_lightning.loading.targets import IGNORED, aligned
 
 __all__ = ["CQM", "CRPS", "ECE", "NLL", "Accuracy", "Brier", "Coverage", "IntervalWidth", "UnfamiliarAUROC"]
 
@@ -23,6 +23,7 @@ class _Mean(Metric):
     """The mean of `_values` over its first axis, summed in float64 and across ranks."""
 
     full_state_update = False
+    higher_is_better: bool | None = False
     total: Tensor
     count: Tensor
 
@@ -36,10 +37,8 @@ class _Mean(Metric):
 
     def update(self, prediction: Prediction, target: Tensor) -> None:
         values = self._values(prediction, target).reshape(-1, *self.total.shape)
-        if (
-            isinstance(prediction, RegressionPrediction)
-            and (known := prediction._labelled(target)) is not None
-        ):
+        known = prediction._labelled(target) if isinstance(prediction, RegressionPrediction) else None
+        if known is not None:
             values = values[known.flatten()]
         self.total += values.sum(0, dtype=torch.float64)
         self.count += len(values)
@@ -49,9 +48,22 @@ class _Mean(Metric):
 
 
 class NLL(_Mean):
-    """Negative log likelihood in nats, for regression or classes."""
+    """Negative log likelihood in nats, for regression or classes. Lower is better.
 
-    higher_is_better = False
+    `update(prediction, target)` takes targets shaped like `prediction.mean`. The result is one number.
+
+    Args:
+        shape: The shape of the running sum, which other metrics need. Leave it out.
+        **kwargs: Those of `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> prediction = gl.RegressionPrediction(torch.zeros(2), torch.ones(2), torch.zeros(2))
+        >>> from gapa_lightning.metrics import NLL
+        >>> round(float(NLL()(prediction, torch.tensor([0.0, 2.0]))), 3)
+        1.919
+    """
 
     def _values(self, prediction: RegressionPrediction | ClassPrediction, target: Tensor) -> Tensor:
         if isinstance(prediction, RegressionPrediction):
@@ -61,18 +73,43 @@ class NLL(_Mean):
 
 
 class CRPS(_Mean):
-    """Continuous ranked probability score."""
+    """Continuous ranked probability score, for regression, in the target's units. Lower is better.
 
-    higher_is_better = False
+    `update(prediction, target)` takes targets shaped like `prediction.mean`. The result is one number.
+
+    Args:
+        shape: The shape of the running sum, which other metrics need. Leave it out.
+        **kwargs: Those of `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> prediction = gl.RegressionPrediction(torch.zeros(2), torch.ones(2), torch.zeros(2))
+        >>> from gapa_lightning.metrics import CRPS
+        >>> round(float(CRPS()(prediction, torch.tensor([0.0, 2.0]))), 3)
+        0.843
+    """
 
     def _values(self, prediction: RegressionPrediction, target: Tensor) -> Tensor:
         return prediction.crps(target)
 
 
 class CQM(_Mean):
-    """`0.1 Σ |coverage(k/10) - k/10|` over the central intervals for `k = 1 … 9`."""
+    """Error of coverage, for regression: `0.1 Σ |coverage(k/10) - k/10|` for `k = 1 … 9`. 0 is ideal.
 
-    higher_is_better = False
+    `update(prediction, target)` takes targets shaped like `prediction.mean`. The result is one number.
+
+    Args:
+        **kwargs: Those of `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> prediction = gl.RegressionPrediction(torch.zeros(2), torch.ones(2), torch.zeros(2))
+        >>> from gapa_lightning.metrics import CQM
+        >>> round(float(CQM()(prediction, torch.tensor([0.0, 2.0]))), 3)
+        0.2
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__((9,), **kwargs)
@@ -89,6 +126,8 @@ class CQM(_Mean):
 
 
 class _AtLevel(_Mean):
+    higher_is_better = None
+
     def __init__(self, level: float = 0.9, *, conformal: bool = False, **kwargs: Any) -> None:
         check_level(level)
         super().__init__(**kwargs)
@@ -96,7 +135,23 @@ class _AtLevel(_Mean):
 
 
 class Coverage(_AtLevel):
-    """The share of targets inside the central interval of probability `level`."""
+    """The share of regression targets inside the central interval. It should be near `level`.
+
+    `update(prediction, target)` takes targets shaped like `prediction.mean`. The result is one number.
+
+    Args:
+        level: The probability of the interval.
+        conformal: Score the conformal interval.
+        **kwargs: Those of `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> prediction = gl.RegressionPrediction(torch.zeros(2), torch.ones(2), torch.zeros(2))
+        >>> from gapa_lightning.metrics import Coverage
+        >>> round(float(Coverage()(prediction, torch.tensor([0.0, 2.0]))), 3)
+        0.5
+    """
 
     def _values(self, prediction: RegressionPrediction, target: Tensor) -> Tensor:
         lower, upper = prediction.interval(self.level, self.conformal)
@@ -105,7 +160,23 @@ class Coverage(_AtLevel):
 
 
 class IntervalWidth(_AtLevel):
-    """The mean width of the central interval of probability `level`."""
+    """The mean width of the central interval, in the target's units.
+
+    `update(prediction, target)` takes targets shaped like `prediction.mean`. The result is one number.
+
+    Args:
+        level: The probability of the interval.
+        conformal: Score the conformal interval.
+        **kwargs: Those of `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> prediction = gl.RegressionPrediction(torch.zeros(2), torch.ones(2), torch.zeros(2))
+        >>> from gapa_lightning.metrics import IntervalWidth
+        >>> round(float(IntervalWidth()(prediction, torch.tensor([0.0, 2.0]))), 3)
+        3.29
+    """
 
     def _values(self, prediction: RegressionPrediction, target: Tensor) -> Tensor:
         lower, upper = prediction.interval(self.level, self.conformal)
@@ -113,7 +184,25 @@ class IntervalWidth(_AtLevel):
 
 
 class Accuracy(_Mean):
-    """The share of labels that the largest logit names. It needs no calibrated probabilities."""
+    """The share of labels that the largest logit names. It needs no calibrated probabilities.
+
+    `update(prediction, target)` takes class indices, or 0 and 1 for a binary task. The result is one number.
+
+    Args:
+        shape: The shape of the running sum, which other metrics need. Leave it out.
+        **kwargs: Those of `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> x = torch.randn(400, 2)
+        >>> y = (x[:, 0] + 0.3 * torch.randn(400) > 0).long()
+        >>> gp = gl.NNGP(gl.NNGPKernel()).fit(x[:100], y[:100], validation=(x[100:300], y[100:300]))
+        >>> prediction, target = gp(x[300:]), y[300:]
+        >>> from gapa_lightning.metrics import Accuracy
+        >>> float(Accuracy()(prediction, target)) > 0.8
+        True
+    """
 
     higher_is_better = True
 
@@ -124,9 +213,25 @@ class Accuracy(_Mean):
 
 
 class Brier(_Mean):
-    """Squared error of the probabilities, summed over classes; with one logit per label, `(p - y)²`."""
+    """Squared error of the probabilities, summed over classes; with one logit per label, `(p - y)²`.
 
-    higher_is_better = False
+    `update(prediction, target)` takes class indices, or 0 and 1 for a binary task. The result is one number.
+
+    Args:
+        shape: The shape of the running sum, which other metrics need. Leave it out.
+        **kwargs: Those of `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> x = torch.randn(400, 2)
+        >>> y = (x[:, 0] + 0.3 * torch.randn(400) > 0).long()
+        >>> gp = gl.NNGP(gl.NNGPKernel()).fit(x[:100], y[:100], validation=(x[100:300], y[100:300]))
+        >>> prediction, target = gp(x[300:]), y[300:]
+        >>> from gapa_lightning.metrics import Brier
+        >>> float(Brier()(prediction, target)) < 0.3
+        True
+    """
 
     def _values(self, prediction: ClassPrediction, target: Tensor) -> Tensor:
         log_probs, labels = _labelled(prediction, target)
@@ -138,9 +243,23 @@ class ECE(_Mean):
     """Expected calibration error of the predicted class, in 15 equal bins of confidence.
 
     It keeps one sum for each bin, where torchmetrics' own keeps every prediction.
-    """
 
-    higher_is_better = False
+    `update(prediction, target)` takes class indices, or 0 and 1 for a binary task. The result is one number.
+
+    Args:
+        **kwargs: Those of `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> x = torch.randn(400, 2)
+        >>> y = (x[:, 0] + 0.3 * torch.randn(400) > 0).long()
+        >>> gp = gl.NNGP(gl.NNGPKernel()).fit(x[:100], y[:100], validation=(x[100:300], y[100:300]))
+        >>> prediction, target = gp(x[300:]), y[300:]
+        >>> from gapa_lightning.metrics import ECE
+        >>> float(ECE()(prediction, target)) < 0.15
+        True
+    """
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__((15,), **kwargs)
@@ -157,9 +276,27 @@ class ECE(_Mean):
 
 
 class UnfamiliarAUROC(Metric):
-    """How well `"novelty"` or `"entropy"` tells an unfamiliar set from a familiar one.
+    """How well a score tells unfamiliar inputs from familiar ones: 0.5 is chance, and 1 is perfect.
 
-    Call `update(prediction, unfamiliar=False)` for one set and `unfamiliar=True` for the other.
+    Call `update(prediction, unfamiliar=False)` for one set, and with `unfamiliar=True` for the other.
+
+    Args:
+        score: "novelty", or a classifier's "entropy".
+        **kwargs: Those of `torchmetrics.Metric`.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> x = torch.randn(400, 2)
+        >>> y = x[:, 0] + 0.1 * torch.randn(400)
+        >>> gp = gl.NNGP(gl.NNGPKernel()).fit(x[:100], y[:100], validation=(x[100:300], y[100:300]))
+        >>> prediction, target = gp(x[300:]), y[300:]
+        >>> from gapa_lightning.metrics import UnfamiliarAUROC
+        >>> metric = UnfamiliarAUROC()
+        >>> metric.update(prediction, unfamiliar=False)
+        >>> metric.update(gp(x[300:] + 10), unfamiliar=True)
+        >>> float(metric.compute()) > 0.95
+        True
     """
 
     full_state_update = False
@@ -182,10 +319,13 @@ class UnfamiliarAUROC(Metric):
     def compute(self) -> Tensor:
         labels = dim_zero_cat(self.labels)
         if len(labels.unique()) < 2:
-            raise GAPAError(
-                "AUROC needs both sets. Update it with unfamiliar=False and with unfamiliar=True."
-            )
+            raise GAPAError("AUROC needs both sets. Update it with unfamiliar=False and unfamiliar=True.")
         return binary_auroc(dim_zero_cat(self.scores), labels)
+
+
+# By the names under which they are logged.
+LOGGED: dict[str, type[Metric]] = {m.__name__.lower(): m for m in (NLL, CRPS, CQM, Accuracy, Brier, ECE)}
+LOGGED |= {"coverage90": Coverage, "width90": IntervalWidth}
 
 
 def _labelled(prediction: ClassPrediction, target: Tensor) -> tuple[Tensor, Tensor]:

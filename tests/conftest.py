@@ -29,5 +29,5 @@ def data_dir():
 
 @pytest.fixture
 def few_steps(monkeypatch):
-    """`gl.fit` has no option for the length of a variational fit."""
+    """Shortens the variational fits of tests that run both methods with the same options."""
     monkeypatch.setitem(gl.GAPAModule.__init__.__kwdefaults__, "steps", 40)

@@ -9,9 +9,9 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from gapa_lightning.gapa.backbone import borrowed
 from gapa_lightning.gapa.plan import trace
-from gapa_lightning.unpacking import Inputs
+from gapa_lightning.loading.unpacking import Inputs
+from gapa_lightning.tracing.borrowing import borrowed
 
 PAPER = {"layers": "first", "noise": "gaussian", "joint": False}
 # A forked worker skips the imports, which take most of a spawned one's time.
@@ -100,13 +100,13 @@ def gpytorch_variance(inducing, lengthscale, signal, noise, h):
 
 def traced(gapa, *args, **kwargs):
     with borrowed(gapa.model) as names:
-        return trace(gapa.model, names, gapa._calibration.posterior.plan, Inputs(args, kwargs))
+        return trace(gapa.model, names, gapa._fitted.posterior.plan, Inputs(args, kwargs))
 
 
 def propagated(gapa, *args, **kwargs):
     """`V`, before the weights θ."""
     with borrowed(gapa.model):
-        return gapa._calibration.posterior.measure(traced(gapa, *args, **kwargs))[0]
+        return gapa._fitted.posterior.measure(traced(gapa, *args, **kwargs))[0]
 
 
 def neuron_variances(gps, h):

@@ -10,24 +10,38 @@ from lightning.pytorch.utilities import rank_zero_info
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from gapa_lightning.callbacks.source import find_predictor
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.callbacks.predictors import find_predictor
+from gapa_lightning.errors import GAPAError, check_positive
 from gapa_lightning.gapa.model import GAPA
 from gapa_lightning.plots import plot_band, plot_neuron, widened_grid
-from gapa_lightning.storage import atomic_write
+from gapa_lightning.storage.files import atomic_write
 
 
 class BandPlotter(Callback):
     """Draws the first test batch: `band.png` for a model of one input, and `neurons.png` for any GAPA.
 
     Args:
-        folder: By default the log folder.
+        folder: Where to save the pictures. By default the log folder.
         neurons: How many neurons of the first layer with GPs to draw.
+
+    Example:
+        >>> import gapa_lightning as gl
+        >>> from gapa_lightning.datamodules import ToyDataModule
+        >>> from lightning.pytorch import Trainer
+        >>> quiet = dict(accelerator="cpu", enable_progress_bar=False, enable_model_summary=False)
+        >>> from pathlib import Path
+        >>> from gapa_lightning.callbacks import BandPlotter
+        >>> callbacks = [gl.GAPACallback(), BandPlotter("plots", neurons=1)]
+        >>> trainer = Trainer(max_epochs=2, callbacks=callbacks, **quiet)
+        >>> model, data = gl.BackboneModule(), ToyDataModule()
+        >>> trainer.fit(model, data)
+        >>> _ = trainer.test(model, data, verbose=False)
+        >>> sorted(path.name for path in Path("plots").iterdir())
+        ['band.png', 'neurons.png']
     """
 
     def __init__(self, folder: str | None = None, *, neurons: int = 12) -> None:
-        if neurons < 1:
-            raise GAPAError(f"neurons is {neurons}. Pass a positive number.")
+        check_positive(neurons=neurons)
         self._folder, self._neurons = folder, neurons
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -55,7 +69,7 @@ class BandPlotter(Callback):
             self._save(figure, "band.png")
             x = widened_grid(x)
         if isinstance(predictor, GAPA):
-            count = min(self._neurons, predictor._calibration.posterior.plan.sites[0].neurons)
+            count = min(self._neurons, predictor._fitted.posterior.plan.sites[0].neurons)
             rows = math.ceil(count / 4)
             figure = Figure(figsize=(10, 2 * rows + 0.4), layout="constrained")
             for neuron in range(count):

@@ -1,7 +1,7 @@
 """GAPA-Free after `fit`, on a LightningModule that knows nothing of it."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
@@ -14,80 +14,57 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 
-from gapa_lightning.batches import Reader, check_rereadable, is_in_memory
+from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS, no_validation_error
+from gapa_lightning.calibration.prediction import Prediction
 from gapa_lightning.callbacks.files import calibration_name, checkpoint_folder, find_calibration
-from gapa_lightning.callbacks.handoff import Handoff
+from gapa_lightning.callbacks.spawn import SpawnResult
+from gapa_lightning.compat.lightning import attached, has_validation, is_dev_run, read_own_checkpoint
 from gapa_lightning.errors import GAPAError, check_choice
-from gapa_lightning.gapa.backbone import borrowed, check_copy, fingerprint, frozen_copy
-from gapa_lightning.gapa.fitting import (
-    MIN_VALIDATION_ROWS,
-    check_data,
-    fit_free,
-    make_plan,
-    no_validation_error,
-)
+from gapa_lightning.gapa.fitting import check_data, fit_free
 from gapa_lightning.gapa.model import GAPA, restore
-from gapa_lightning.gapa.options import Options
+from gapa_lightning.gapa.site_choice import make_plan
+from gapa_lightning.loading.reader import Reader, check_rereadable, is_in_memory
+from gapa_lightning.loading.unpacking import Unpacker, check_forward
 from gapa_lightning.modules.predictor import PredictorModule
-from gapa_lightning.prediction import Prediction
-from gapa_lightning.storage import read_torch_file
-from gapa_lightning.trainer.data import (
-    attached,
-    check_strategy,
-    has_validation,
-    ranks_of,
-    training_loaders,
-    training_reader,
-    validation_reader,
-)
+from gapa_lightning.options import GAPAOptions, takes
+from gapa_lightning.storage.files import read_torch_file
+from gapa_lightning.tracing.borrowing import borrowed, fingerprint
+from gapa_lightning.tracing.copying import check_copy, frozen_copy
+from gapa_lightning.trainer import data
+from gapa_lightning.trainer.data import check_strategy, ranks_of
 from gapa_lightning.trainer.scores import Scoreboard
-from gapa_lightning.unpacking import Unpacker, check_forward
 
 
+@takes(GAPAOptions)
 class GAPACallback(Callback):
     """Calibrates error bars when `fit` ends, saves them beside the checkpoints, and scores them in `test`.
 
+    It fits GAPA-Free, which needs validation data. The result is `.gapa`, and its file is `.path`.
+
     Args:
-        weights: Which weights to calibrate. By default the best, where a checkpoint callback monitors a
-            score, and otherwise the last.
-        layers: "first", "all" or module names. By default all, or the last one for wide outputs.
-        inducing_points: For each neuron.
-        noise: "learned" fits the shape of the residuals; "gaussian" is the paper's.
-        joint: Add the joint variance and `novelty`.
-        stored_vectors: At most this many vectors stand for the training data in the joint variance.
-        task: Needed only where the targets leave a doubt.
-        unpack: `batch -> (inputs, target)`, for batches of an unusual form.
-        output: The key or index to take, where the model returns several things.
+        weights: Which weights to calibrate: the "best" checkpoint or the "last" weights. By default the best
+            where a checkpoint callback monitors a score, and otherwise the last.
+        **options: Those of `GAPAOptions`.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> from gapa_lightning.datamodules import ToyDataModule
+        >>> from lightning.pytorch import Trainer
+        >>> quiet = dict(accelerator="cpu", enable_progress_bar=False, enable_model_summary=False)
+        >>> callback = gl.GAPACallback()
+        >>> Trainer(max_epochs=2, callbacks=[callback], **quiet).fit(gl.BackboneModule(), ToyDataModule())
+        >>> lower, upper = callback.gapa(torch.zeros(5, 1)).interval(0.9)
+        >>> lower.shape, callback.path.is_file()
+        (torch.Size([5, 1]), True)
     """
 
-    def __init__(
-        self,
-        *,
-        weights: Literal["best", "last"] | None = None,
-        layers: str | list[str] | None = None,
-        inducing_points: int = 20,
-        noise: Literal["learned", "gaussian"] = "learned",
-        joint: bool = True,
-        stored_vectors: int = 1000,
-        task: Literal["regression", "classification", "binary"] | None = None,
-        unpack: Callable[[Any], Any] | None = None,
-        output: int | str | None = None,
-    ) -> None:
+    def __init__(self, *, weights: Literal["best", "last"] | None = None, **options: Any) -> None:
         check_choice("weights", weights, ("best", "last", None))
-        self._weights = weights
-        self._options = Options(
-            layers=layers,
-            inducing_points=inducing_points,
-            noise=noise,
-            joint=joint,
-            stored_vectors=stored_vectors,
-            task=task,
-            unpack=unpack,
-            output=output,
-        )
+        self._weights, self._options = weights, GAPAOptions(**options)
         self._gapa: GAPA | None = None
         self._path: Path | None = None
-        self._handoff = Handoff()
+        self._spawn_result = SpawnResult()
         self._scoreboard = Scoreboard()
         # The current test batch's prediction and target, for the report.
         self._tested: tuple[Prediction, Tensor] | None = None
@@ -110,14 +87,14 @@ class GAPACallback(Callback):
         return self._path
 
     def _collect(self) -> None:
-        if (result := self._handoff.receive()) is not None:
+        if (result := self._spawn_result.receive()) is not None:
             self._gapa, self._path = result
 
     def _keep(self, trainer: Trainer, gapa: GAPA, path: Path | None) -> None:
         self._collect()
         self._gapa, self._path = gapa, path
         if trainer.local_rank == 0:
-            self._handoff.send((gapa, path))
+            self._spawn_result.send((gapa, path))
 
     # Before training: everything that can already be known to fail.
 
@@ -131,7 +108,7 @@ class GAPACallback(Callback):
             return
         if not has_validation(trainer):
             raise no_validation_error()
-        if self._weights == "best" and _monitor(trainer) is None and not _is_dev_run(trainer):
+        if self._weights == "best" and _monitor(trainer) is None and not is_dev_run(trainer):
             raise GAPAError(
                 'weights="best" needs a checkpoint callback that monitors a score. Add '
                 'ModelCheckpoint(monitor="val_loss"), or pass weights="last".'
@@ -140,20 +117,21 @@ class GAPACallback(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with _aside(trainer, pl_module):
             model, unpacker = frozen_copy(pl_module), Unpacker(pl_module, self._options.unpack)
-            val = validation_reader(trainer, unpacker)
+            val = data.validation_reader(trainer, unpacker)
             plan = make_plan(model, val, self._options)
             ranks_of(trainer).from_first(lambda: self._check_copy(pl_module, model, val))
-            for loader in training_loaders(trainer):
+            loaders = data.training_loaders(trainer)
+            for loader in loaders:
                 check_rereadable("training", loader)
             check_data(model, plan, val, MIN_VALIDATION_ROWS)
             # Reading any other training data might advance its own random state, and so change the run.
-            if all(map(is_in_memory, training_loaders(trainer))):
-                check_data(model, plan, training_reader(trainer, unpacker, 1))
+            if all(map(is_in_memory, loaders)):
+                check_data(model, plan, data.training_reader(trainer, unpacker, 1))
 
     # After training.
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if _is_dev_run(trainer):
+        if is_dev_run(trainer):
             self._keep(trainer, self._calibrate(trainer, pl_module), None)
             return
         folder, ranks = checkpoint_folder(trainer, self._chosen_saver(trainer)), ranks_of(trainer)
@@ -176,12 +154,12 @@ class GAPACallback(Callback):
     def _calibrate(self, trainer: Trainer, pl_module: LightningModule) -> GAPA:
         with _aside(trainer, pl_module):
             model, unpacker = frozen_copy(pl_module), Unpacker(pl_module, self._options.unpack)
-            val, ranks = validation_reader(trainer, unpacker), ranks_of(trainer)
+            val, ranks = data.validation_reader(trainer, unpacker), ranks_of(trainer)
             ranks.from_first(lambda: self._check_copy(pl_module, model, val))
             # Rank 0's weights are the ones in the checkpoints: each rank has BatchNorm statistics of its own.
             weights = ranks.from_first(lambda: self._chosen_weights(trainer, model))
             model.load_state_dict(weights, strict=pl_module.strict_loading)
-            train = training_reader(trainer, unpacker, trainer.fit_loop.total_batch_idx + 1)
+            train = data.training_reader(trainer, unpacker, trainer.fit_loop.total_batch_idx + 1)
             calibration = fit_free(model, train, val, self._options)
         # Like the user's module, the copy ends the fit on the CPU.
         return GAPA(model.to(pl_module.device), calibration)
@@ -192,7 +170,7 @@ class GAPACallback(Callback):
 
     def _chosen_saver(self, trainer: Trainer) -> ModelCheckpoint | None:
         """The callback whose best checkpoint is calibrated. None for the last weights."""
-        return None if self._weights == "last" or _is_dev_run(trainer) else _monitor(trainer)
+        return None if self._weights == "last" or is_dev_run(trainer) else _monitor(trainer)
 
     def _chosen_weights(self, trainer: Trainer, model: LightningModule) -> dict[str, Any]:
         saver = self._chosen_saver(trainer)
@@ -200,8 +178,7 @@ class GAPACallback(Callback):
             return move_data_to_device(model.state_dict(), "cpu")
         if not saver.best_model_path:
             raise GAPAError(f'No checkpoint was saved for {saver.monitor}. Pass weights="last".')
-        # This run wrote the file, so whatever it pickled is trusted.
-        checkpoint = trainer.strategy.checkpoint_io.load_checkpoint(saver.best_model_path, weights_only=False)
+        checkpoint = read_own_checkpoint(trainer, saver.best_model_path)
         with attached(model, trainer):
             model.on_load_checkpoint(checkpoint)
         return checkpoint["state_dict"]
@@ -210,9 +187,6 @@ class GAPACallback(Callback):
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._scoreboard = Scoreboard()
-        self._recover(trainer, pl_module)
-
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._recover(trainer, pl_module)
 
     @torch.inference_mode(False)
@@ -234,6 +208,8 @@ class GAPACallback(Callback):
         content, path = ranks_of(trainer).from_first(read)
         self._keep(trainer, restore(content, frozen_copy(pl_module), str(path)), path)
 
+    on_predict_start = _recover
+
     def on_test_batch_start(
         self,
         trainer: Trainer,
@@ -252,25 +228,16 @@ class GAPACallback(Callback):
         self._scoreboard.log(pl_module, "test_gapa")
         self._tested = None
 
-    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._follow_to_cpu()
-
-    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._follow_to_cpu()
-
     @torch.inference_mode(False)
-    def _follow_to_cpu(self) -> None:
-        assert self._gapa is not None
-        self._gapa.cpu()
+    def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.gapa.cpu()
+
+    on_predict_end = on_test_end
 
 
 def _monitor(trainer: Trainer) -> ModelCheckpoint | None:
     monitors = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c.monitor]
     return next((monitor for monitor in monitors if monitor.save_top_k != 0), None)
-
-
-def _is_dev_run(trainer: Trainer) -> bool:
-    return bool(getattr(trainer, "fast_dev_run", False))
 
 
 @contextmanager

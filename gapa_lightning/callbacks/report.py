@@ -9,13 +9,13 @@ from lightning.pytorch.utilities import rank_zero_info
 from matplotlib.figure import Figure
 from torch.utils.data import DistributedSampler, SequentialSampler
 
-from gapa_lightning.callbacks.output import writing
-from gapa_lightning.callbacks.source import check_error_bars, tested_batch
-from gapa_lightning.datamodules.table.datasets import Context, TableRows
+from gapa_lightning.callbacks.columns import writing
+from gapa_lightning.callbacks.predictors import check_error_bars, tested_batch
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.report.evidence import Evidence
 from gapa_lightning.report.page import Page
-from gapa_lightning.storage import StrPath, atomic_write
+from gapa_lightning.storage.files import StrPath, atomic_write
+from gapa_lightning.tables.datasets import Context, TableRows
 from gapa_lightning.trainer.data import flattened, ranks_of
 from gapa_lightning.trainer.scores import Scoreboard, without_repeats
 
@@ -26,7 +26,23 @@ class ReportWriter(Callback):
     Use it beside a `GAPACallback`, or with a module that gives error bars by itself.
 
     Args:
-        path: By default `report.html` in the log folder. Further loaders get `report_1.html` and so on.
+        path: The page to write. By default `report.html` in the log folder. Further test loaders get
+            `report_1.html` and so on.
+
+    Example:
+        >>> import gapa_lightning as gl
+        >>> from gapa_lightning.datamodules import ToyDataModule
+        >>> from lightning.pytorch import Trainer
+        >>> quiet = dict(accelerator="cpu", enable_progress_bar=False, enable_model_summary=False)
+        >>> from pathlib import Path
+        >>> from gapa_lightning.callbacks import ReportWriter
+        >>> callbacks = [gl.GAPACallback(), ReportWriter("report.html")]
+        >>> trainer = Trainer(max_epochs=2, callbacks=callbacks, **quiet)
+        >>> model, data = gl.BackboneModule(), ToyDataModule()
+        >>> trainer.fit(model, data)
+        >>> _ = trainer.test(model, data, verbose=False)
+        >>> Path("report.html").is_file()
+        True
     """
 
     def __init__(self, path: StrPath | None = None) -> None:
@@ -101,9 +117,7 @@ class ReportWriter(Callback):
 def _context(loader: Any) -> Context | None:
     """The table behind a loader, if the loader keeps its rows in order."""
     rows, sampler = getattr(loader, "dataset", None), getattr(loader, "sampler", None)
-    ordered = type(sampler) is SequentialSampler or (
-        type(sampler) is DistributedSampler and not sampler.shuffle
-    )
+    ordered = type(sampler) in (SequentialSampler, DistributedSampler) and not vars(sampler).get("shuffle")
     return rows.context if isinstance(rows, TableRows) and ordered else None
 
 

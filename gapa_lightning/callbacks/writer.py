@@ -12,14 +12,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from gapa_lightning.callbacks.output import for_spreadsheets, prediction_table, writing
-from gapa_lightning.callbacks.source import callbacks_of, find_predictor, has_error_bars
-from gapa_lightning.conformal import check_level
-from gapa_lightning.datamodules.table.datasets import NewRows, OwnRows
-from gapa_lightning.datamodules.table.module import TableDataModule
+from gapa_lightning.calibration.conformal import check_level
+from gapa_lightning.calibration.prediction import Prediction
+from gapa_lightning.callbacks.columns import for_spreadsheets, prediction_table, writing
+from gapa_lightning.callbacks.predictors import find_predictor, has_error_bars
+from gapa_lightning.compat.lightning import callbacks_of
+from gapa_lightning.datamodules.table import TableDataModule
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.prediction import Prediction
-from gapa_lightning.storage import StrPath, atomic_write
+from gapa_lightning.storage.files import StrPath, atomic_write
+from gapa_lightning.tables.datasets import NewRows, OwnRows
 from gapa_lightning.trainer.data import flattened, ranks_of
 
 WRITERS = {".csv": pyarrow.csv.CSVWriter, ".parquet": pyarrow.parquet.ParquetWriter}
@@ -29,9 +30,24 @@ class PredictionWriter(Callback):
     """Writes a `predict` run to CSV or Parquet. An earlier file stays until the new one is complete.
 
     Args:
-        path: By default `predictions.csv` in the log folder.
+        path: The `.csv` or `.parquet` file to write. By default `predictions.csv` in the log folder.
         level: The probability of the intervals and prediction sets.
         conformal: Size the intervals on the reserved validation rows, as the sets always are.
+
+    Example:
+        >>> import gapa_lightning as gl
+        >>> from gapa_lightning.datamodules import ToyDataModule
+        >>> from lightning.pytorch import Trainer
+        >>> quiet = dict(accelerator="cpu", enable_progress_bar=False, enable_model_summary=False)
+        >>> from pathlib import Path
+        >>> from gapa_lightning.callbacks import PredictionWriter
+        >>> callbacks = [gl.GAPACallback(), PredictionWriter("out.csv")]
+        >>> trainer = Trainer(max_epochs=2, callbacks=callbacks, **quiet)
+        >>> model, data = gl.BackboneModule(), ToyDataModule()
+        >>> trainer.fit(model, data)
+        >>> _ = trainer.predict(model, data)
+        >>> print(Path("out.csv").read_text().splitlines()[0])
+        "mean","std","lower","upper","novelty"
     """
 
     def __init__(self, path: StrPath | None = None, *, level: float = 0.9, conformal: bool = False) -> None:
@@ -49,18 +65,14 @@ class PredictionWriter(Callback):
         data = getattr(trainer, "datamodule", None)
         for path in data.paths.values() if isinstance(data, TableDataModule) else ():
             if path and Path(path).expanduser().resolve() == self._target.resolve():
-                raise GAPAError(
-                    f"The predictions would replace the table {path}. Write them to another file."
-                )
+                raise GAPAError(f"The predictions would replace the table {path}. Name another file.")
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loaders, self._rows = flattened(trainer.predict_dataloaders), 0
         self._from_table = isinstance(getattr(loaders[0], "dataset", None), NewRows)
         stream = trainer.num_predict_batches[0] == float("inf") and not self._from_table
         if trainer.world_size > 1 and (len(loaders) > 1 or stream):
-            raise GAPAError(
-                "Several ranks cannot keep a stream, or several loaders, in order. Use one device."
-            )
+            raise GAPAError("Several ranks cannot keep a stream or several loaders in order. Use one device.")
 
     def on_predict_batch_end(
         self,
@@ -81,7 +93,7 @@ class PredictionWriter(Callback):
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A rank that had a batch fewer still has to take part in the others' last exchange.
-        while self._exchange(trainer, None):
+        while self._on_idle_batch(trainer):
             pass
         self._writer = None
         with writing(self._target):
@@ -91,6 +103,10 @@ class PredictionWriter(Callback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._writer = None
         self._files.__exit__(type(exception), exception, exception.__traceback__)
+
+    def _on_idle_batch(self, trainer: Trainer) -> bool:
+        """Take part in an exchange with no rows of this rank's. False if no rank had any."""
+        return self._exchange(trainer, None)
 
     def _exchange(self, trainer: Trainer, table: pa.Table | None) -> bool:
         if table is not None and trainer.world_size > 1:

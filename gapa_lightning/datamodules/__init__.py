@@ -3,7 +3,7 @@
 from gapa_lightning.datamodules.airline import AirlineDataModule
 from gapa_lightning.datamodules.flights import FlightsDataModule
 from gapa_lightning.datamodules.mnist import FashionMNISTDataModule, MNISTDataModule
-from gapa_lightning.datamodules.table.module import TableDataModule
+from gapa_lightning.datamodules.table import TableDataModule
 from gapa_lightning.datamodules.taxi import TaxiDataModule
 from gapa_lightning.datamodules.toy import ToyDataModule
 from gapa_lightning.datamodules.year import YearDataModule

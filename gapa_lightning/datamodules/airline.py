@@ -2,28 +2,28 @@
 
 from pathlib import Path
 
-from gapa_lightning.datamodules.base import SplitDataModule, Splits, split_rows
-from gapa_lightning.datamodules.columns import (
-    finite_numbers,
-    minutes_since_midnight,
-    read_table,
-    select,
-    to_tensors,
-)
-from gapa_lightning.datamodules.download import Source, fetch, local_file
+from gapa_lightning.datamodules import columns
+from gapa_lightning.datamodules.base import FileDataModule, Splits, split_rows
+from gapa_lightning.datamodules.download import Source
 from gapa_lightning.errors import GAPAError
 
 INPUTS = ("Month", "DayofMonth", "DayOfWeek", "plane_age", "AirTime", "Distance", "ArrTime", "DepTime")
 TARGET = "ArrDelay"
 
 
-class AirlineDataModule(SplitDataModule):
+class AirlineDataModule(FileDataModule):
     """Arrival delay in minutes from 8 inputs, for 800,000 flights split in file order.
 
     Args:
         path: A CSV or Parquet file to read instead of the one in `data_dir`.
         data_dir: Where data is found or downloaded. By default GAPA_DATA_DIR, then the user's cache folder.
         batch_size: Rows in a training batch.
+
+    Example:
+        >>> from gapa_lightning.datamodules import AirlineDataModule
+        >>> x, y = next(iter(AirlineDataModule().train_dataloader()))
+        >>> x.shape, y.shape
+        (torch.Size([256, 8]), torch.Size([256, 1]))
     """
 
     source = Source(
@@ -32,29 +32,22 @@ class AirlineDataModule(SplitDataModule):
         "9bb7e735c14bad898f06af5bef6baa4f2253b6e43f426d981f95d7f4318aacae",
     )
     sizes = (600_000, 100_000, 100_000)
+    _alternative = "airline/airline_2008.parquet"
 
     def __init__(
         self, *, path: str | Path | None = None, data_dir: str | Path | None = None, batch_size: int = 256
     ) -> None:
-        super().__init__(batch_size=batch_size)
-        self.path, self.data_dir = path, data_dir
-
-    def prepare_data(self) -> None:
-        self._file()
+        super().__init__(path=path, data_dir=data_dir, batch_size=batch_size)
 
     def read_splits(self) -> Splits:
         file, rows = self._file(), sum(self.sizes)
-        table = finite_numbers(select(read_table(file, rows=rows), (*INPUTS, TARGET), file), file)
+        table = columns.select(columns.read_table(file, rows=rows), (*INPUTS, TARGET), file)
+        table = columns.finite_numbers(table, file)
         if len(table) < rows:
             raise GAPAError(
                 f"{file} has {len(table):,} rows, but the Airline benchmark takes the first {rows:,}. "
                 "Supply the whole file."
             )
         for clock in ("ArrTime", "DepTime"):
-            table[clock] = minutes_since_midnight(table[clock])
-        return split_rows(*to_tensors(table, TARGET), val=self.sizes[1], test=self.sizes[2])
-
-    def _file(self) -> Path:
-        if self.path is not None:
-            return local_file(self.path)
-        return fetch(self.source, self.data_dir, alternative="airline/airline_2008.parquet")
+            table[clock] = columns.minutes_since_midnight(table[clock])
+        return split_rows(*columns.to_tensors(table, TARGET), val=self.sizes[1], test=self.sizes[2])

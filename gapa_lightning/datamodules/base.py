@@ -1,6 +1,7 @@
 """What the data sets share: three splits held in memory, and loaders over them."""
 
 from abc import ABC, abstractmethod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,15 +10,14 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.datamodules.download import Source, fetch, local_file, sample_file
+from gapa_lightning.errors import GAPAError, check_positive
+from gapa_lightning.loading.reader import EVALUATION_BATCH_SIZE, Pair
 
-Pair = tuple[Tensor, Tensor]
 Splits = dict[str, Pair]
 
-EVALUATION_BATCH_SIZE = 4096
 
-
-class Rows(Dataset[Pair]):
+class TensorRows(Dataset[Pair]):
     """Inputs and targets, fetched a batch at a time: collating row by row costs more than an MLP's pass."""
 
     def __init__(self, x: Tensor, y: Tensor) -> None:
@@ -60,8 +60,7 @@ class SplitDataModule(LightningDataModule, ABC):
 
     def __init__(self, *, batch_size: int) -> None:
         super().__init__()
-        if batch_size < 1:
-            raise GAPAError(f"batch_size is {batch_size}. Pass a positive number of rows.")
+        check_positive(batch_size=batch_size)
         self.batch_size = batch_size
         self.splits: Splits = {}
 
@@ -88,5 +87,34 @@ class SplitDataModule(LightningDataModule, ABC):
     def _loader(self, split: str, batch_size: int, shuffle: bool = False) -> DataLoader[Pair]:
         # Outside a Trainer, as with gl.fit, nobody else calls setup.
         self.setup()
-        rows = Rows(*self.splits[split])
+        rows = TensorRows(*self.splits[split])
         return DataLoader(rows, batch_size=batch_size, shuffle=shuffle, collate_fn=already_collated)
+
+
+class FileDataModule(SplitDataModule):
+    """A data set in one file: the user's `path`, its sample, or the download of `source`."""
+
+    source: Source
+    # Places under the data folder: of a sample, and of another form of the source that spares its download.
+    _sample_name = _alternative = ""
+
+    def __init__(
+        self,
+        *,
+        sample: bool = False,
+        path: str | Path | None = None,
+        data_dir: str | Path | None = None,
+        batch_size: int = 256,
+    ) -> None:
+        super().__init__(batch_size=batch_size)
+        self.sample, self.path, self.data_dir = sample, path, data_dir
+
+    def prepare_data(self) -> None:
+        self._file()
+
+    def _file(self) -> Path:
+        if self.path is not None:
+            return local_file(self.path)
+        if self.sample:
+            return sample_file(self._sample_name, self.data_dir)
+        return fetch(self.source, self.data_dir, alternative=self._alternative)

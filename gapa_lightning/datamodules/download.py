@@ -10,7 +10,7 @@ from urllib.request import urlopen
 from tqdm.auto import tqdm
 
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.storage import StrPath, atomic_write
+from gapa_lightning.storage.files import StrPath, atomic_write
 
 TIMEOUT_SECONDS = 30
 

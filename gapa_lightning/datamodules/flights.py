@@ -12,8 +12,14 @@ class FlightsDataModule(SplitDataModule):
     """Arrival delay in minutes from Airline's 8 inputs, for 273,853 flights split 80 / 10 / 10 at random.
 
     Args:
-        seed: Chooses the split.
+        seed: The random seed that chooses the split.
         batch_size: Rows in a training batch.
+
+    Example:
+        >>> from gapa_lightning.datamodules import FlightsDataModule
+        >>> x, y = next(iter(FlightsDataModule().train_dataloader()))
+        >>> x.shape, y.shape
+        (torch.Size([256, 8]), torch.Size([256, 1]))
     """
 
     def __init__(self, *, seed: int = 0, batch_size: int = 256) -> None:

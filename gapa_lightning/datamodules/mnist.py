@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gapa_lightning.datamodules.base import Pair, SplitDataModule, Splits
 from gapa_lightning.datamodules.download import Source, fetch
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.errors import GAPAError, check_positive
 
 CLASSES = 10
 FILES = (
@@ -39,6 +39,12 @@ class MNISTDataModule(SplitDataModule):
         path: A folder that holds the four files, to read instead of the one in `data_dir`.
         data_dir: Where data is found or downloaded. By default GAPA_DATA_DIR, then the user's cache folder.
         batch_size: Images in a training batch.
+
+    Example:
+        >>> from gapa_lightning.datamodules import MNISTDataModule
+        >>> x, y = next(iter(MNISTDataModule(train_size=1000).train_dataloader()))
+        >>> x.shape, y.shape
+        (torch.Size([256, 1, 28, 28]), torch.Size([256]))
     """
 
     sources = _sources(
@@ -61,8 +67,7 @@ class MNISTDataModule(SplitDataModule):
         batch_size: int = 256,
     ) -> None:
         super().__init__(batch_size=batch_size)
-        if train_size is not None and train_size < 1:
-            raise GAPAError(f"train_size is {train_size}. Pass a positive number of images.")
+        check_positive(train_size=train_size)
         if train_size is not None and balanced and train_size % CLASSES:
             raise GAPAError(
                 f"{train_size} images cannot be shared equally between {CLASSES} classes. Pass a multiple "
@@ -118,6 +123,12 @@ class FashionMNISTDataModule(MNISTDataModule):
         path: A folder that holds the four files, to read instead of the one in `data_dir`.
         data_dir: Where data is found or downloaded. By default GAPA_DATA_DIR, then the user's cache folder.
         batch_size: Images in a training batch.
+
+    Example:
+        >>> from gapa_lightning.datamodules import FashionMNISTDataModule
+        >>> data = FashionMNISTDataModule(train_size=1000)  # downloaded when it is first read
+        >>> data.train_size, data.val_size
+        (1000, 5000)
     """
 
     sources = _sources(

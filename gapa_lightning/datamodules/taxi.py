@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from gapa_lightning.datamodules.base import SplitDataModule, Splits, split_rows
+from gapa_lightning.datamodules.base import FileDataModule, Splits, split_rows
 from gapa_lightning.datamodules.columns import finite_numbers, read_table, select, to_tensors
-from gapa_lightning.datamodules.download import Source, fetch, local_file, sample_file
+from gapa_lightning.datamodules.download import Source
 from gapa_lightning.errors import GAPAError
 
 TIMES = ("tpep_pickup_datetime", "tpep_dropoff_datetime")
@@ -14,7 +14,7 @@ TRIP = ("PULocationID", "DOLocationID", "trip_distance")
 TARGET = "total_amount"
 
 
-class TaxiDataModule(SplitDataModule):
+class TaxiDataModule(FileDataModule):
     """A trip's price in dollars from 8 inputs, for January 2023, split 80 / 10 / 10 in file order.
 
     Args:
@@ -23,6 +23,12 @@ class TaxiDataModule(SplitDataModule):
         path: A Parquet file of yellow-taxi trips to read instead of the one in `data_dir`.
         data_dir: Where data is found or downloaded. By default GAPA_DATA_DIR, then the user's cache folder.
         batch_size: Rows in a training batch.
+
+    Example:
+        >>> from gapa_lightning.datamodules import TaxiDataModule
+        >>> x, y = next(iter(TaxiDataModule(sample=True).train_dataloader()))
+        >>> x.shape, y.shape
+        (torch.Size([256, 8]), torch.Size([256, 1]))
     """
 
     source = Source(
@@ -30,20 +36,7 @@ class TaxiDataModule(SplitDataModule):
         "https://d37ci6vzurychx.cloudfront.net/trip-data/yellow_tripdata_2023-01.parquet",
         "32df6f67578fa86c484a6b5ef23a5281992ff085521082340b0f9e5889e9a572",
     )
-
-    def __init__(
-        self,
-        *,
-        sample: bool = False,
-        path: str | Path | None = None,
-        data_dir: str | Path | None = None,
-        batch_size: int = 256,
-    ) -> None:
-        super().__init__(batch_size=batch_size)
-        self.sample, self.path, self.data_dir = sample, path, data_dir
-
-    def prepare_data(self) -> None:
-        self._file()
+    _sample_name = "taxi/yellow_tripdata_2018-2020_sample.parquet"
 
     def read_splits(self) -> Splits:
         trips = _read_trips(self._file())
@@ -53,13 +46,6 @@ class TaxiDataModule(SplitDataModule):
         # In file order, the sample's test rows would all be from late 2020.
         seed = 0 if self.sample else None
         return split_rows(*to_tensors(trips, TARGET), val=len(trips) // 10, test=len(trips) // 10, seed=seed)
-
-    def _file(self) -> Path:
-        if self.path is not None:
-            return local_file(self.path)
-        if self.sample:
-            return sample_file("taxi/yellow_tripdata_2018-2020_sample.parquet", self.data_dir)
-        return fetch(self.source, self.data_dir)
 
 
 def _read_trips(file: Path) -> pd.DataFrame:

@@ -11,8 +11,14 @@ class ToyDataModule(SplitDataModule):
     There are 1,000 training, 500 validation and 500 test rows.
 
     Args:
-        seed: Chooses the rows.
+        seed: The random seed that chooses the rows.
         batch_size: Rows in a training batch.
+
+    Example:
+        >>> from gapa_lightning.datamodules import ToyDataModule
+        >>> x, y = next(iter(ToyDataModule().train_dataloader()))
+        >>> x.shape, y.shape
+        (torch.Size([256, 1]), torch.Size([256, 1]))
     """
 
     bounds = (-3.0, 3.0)

@@ -1,16 +1,14 @@
 """Release years of songs: YearPredictionMSD, from the Million Song Dataset."""
 
-from pathlib import Path
-
-from gapa_lightning.datamodules.base import SplitDataModule, Splits, split_rows
+from gapa_lightning.datamodules.base import FileDataModule, Splits, split_rows
 from gapa_lightning.datamodules.columns import finite_numbers, read_table, to_tensors
-from gapa_lightning.datamodules.download import Source, fetch, local_file, sample_file
+from gapa_lightning.datamodules.download import Source
 from gapa_lightning.errors import GAPAError
 
 COLUMNS = 91
 
 
-class YearDataModule(SplitDataModule):
+class YearDataModule(FileDataModule):
     """A song's release year from 90 audio features, for 515,345 songs split in file order.
 
     Args:
@@ -18,6 +16,12 @@ class YearDataModule(SplitDataModule):
         path: A text or zip file to read instead of the one in `data_dir`.
         data_dir: Where data is found or downloaded. By default GAPA_DATA_DIR, then the user's cache folder.
         batch_size: Rows in a training batch.
+
+    Example:
+        >>> from gapa_lightning.datamodules import YearDataModule
+        >>> x, y = next(iter(YearDataModule(sample=True).train_dataloader()))
+        >>> x.shape, y.shape
+        (torch.Size([256, 90]), torch.Size([256, 1]))
     """
 
     source = Source(
@@ -26,20 +30,7 @@ class YearDataModule(SplitDataModule):
         "06f801af323bb7798e800583acce4ea1ed2697ac12c23f4424aea0a7a3d09e11",
     )
     sizes = (400_000, 63_715, 51_630)
-
-    def __init__(
-        self,
-        *,
-        sample: bool = False,
-        path: str | Path | None = None,
-        data_dir: str | Path | None = None,
-        batch_size: int = 256,
-    ) -> None:
-        super().__init__(batch_size=batch_size)
-        self.sample, self.path, self.data_dir = sample, path, data_dir
-
-    def prepare_data(self) -> None:
-        self._file()
+    _sample_name, _alternative = "year/YearPredictionMSD_sample.txt", "year/YearPredictionMSD.txt"
 
     def read_splits(self) -> Splits:
         file = self._file()
@@ -59,10 +50,3 @@ class YearDataModule(SplitDataModule):
                 "whole file, or pass sample=True to split this one 80 / 10 / 10."
             )
         return split_rows(x, y, val=self.sizes[1], test=self.sizes[2])
-
-    def _file(self) -> Path:
-        if self.path is not None:
-            return local_file(self.path)
-        if self.sample:
-            return sample_file("year/YearPredictionMSD_sample.txt", self.data_dir)
-        return fetch(self.source, self.data_dir, alternative="year/YearPredictionMSD.txt")

@@ -1,1 +1,1 @@
-"""The maths of Gaussian-process activations. Nothing here imports Lightning."""
+"""Gaussian-process activations: from a traced forward pass to a raw variance."""

@@ -1,11 +1,9 @@
 """The coordinates in which a layer's vectors are compared with the training data."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from gapa_lightning.records import Record
+from gapa_lightning.storage.records import Record
 
 MAX_DIRECTIONS = 256
 # A direction with less than this share of the largest variance holds only rounding.
@@ -18,8 +16,7 @@ REGRESSION_POWER, CLASSIFIER_POWER = 0.5, 0.125
 LENGTH_WEIGHT = 0.3
 
 
-@dataclass(frozen=True, eq=False)
-class Embedding(Record):
+class Embedding(Record, schema="embedding"):
     """Principal directions, with the weak ones stretched: that is where a broken correlation shows.
 
     A first layer spans no more directions than the input has, which makes the search cheap. Whatever lies
@@ -58,6 +55,4 @@ def fit_embedding(sample: Tensor, classifier: bool) -> Embedding:
     ridge = RIDGE * float(variances[:-1].mean()) or 1.0
     gains = (variances + ridge) ** -(CLASSIFIER_POWER if classifier else REGRESSION_POWER)
     origin = torch.zeros_like(mean) if classifier else mean
-    return Embedding(
-        origin, directions[:, -kept:].to(mean.dtype).contiguous(), gains.to(mean.dtype), classifier
-    )
+    return Embedding(origin, directions[:, -kept:].to(mean).contiguous(), gains.to(mean), classifier)

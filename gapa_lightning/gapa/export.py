@@ -1,18 +1,13 @@
-"""A fitted GAPA as a graph of plain operators, backward passes included."""
+"""A fitted GAPA as a program that runs without this package."""
 
-import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch._decomp import get_decompositions
-from torch.fx.experimental.proxy_tensor import make_fx
+from torch import Tensor
 
+from gapa_lightning.calibration.prediction import Prediction
+from gapa_lightning.compat.export import export_with_gradients
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
-
-aten = torch.ops.aten
 
 
 def export_program(
@@ -20,117 +15,15 @@ def export_program(
 ) -> torch.export.ExportedProgram:
     if not isinstance(example, Tensor) or example.ndim == 0 or len(example) == 0:
         raise GAPAError("Export takes a model of one input. Pass a batch of that input as a tensor.")
-
-    def outputs(x: Tensor) -> dict[str, Tensor]:
-        prediction = predict(x)
-        values = {"mean": prediction.mean, "variance": prediction.variance}
-        if isinstance(prediction, ClassPrediction):
-            return values | {"probs": prediction.probs}
-        assert isinstance(prediction, RegressionPrediction)
-        return values | dict(zip(("lower", "upper"), prediction.interval(level), strict=True))
-
     # The tracer ties sizes that are equal, so the batch gets one that no other axis has.
     rows = next(size for size in (7, 11, 13, 17, 19, 23) if size not in example.shape[1:])
     example = example[torch.arange(rows) % len(example)]
     # Tables and interval ends are solved on first use, which must not happen under the tracer.
-    outputs(example)
+    predict(example)._exported(level)
     try:
-        # torch.export cannot follow autograd.grad, but make_fx records the operators that it runs.
-        graph = make_fx(outputs, _decompositions(), "symbolic", _allow_non_fake_inputs=True)(example)
-        _index_tables(graph.graph)
-        graph.graph.eliminate_dead_code()
-        graph.delete_all_unused_submodules()
-        graph.recompile()
-        shapes = ({0: torch.export.Dim.DYNAMIC},)
-        return torch.export.export(_Exported(graph).eval(), (example,), dynamic_shapes=shapes)
+        return export_with_gradients(lambda x: predict(x)._exported(level), example)
     except Exception as error:
         raise GAPAError(
             f"The model cannot be exported: {str(error).splitlines()[0]} Export is for MLPs and CNNs whose "
             "forward has no branch on the data and no len(x); write x.shape[0] instead."
         ) from error
-
-
-class _Exported(nn.Module):
-    def __init__(self, traced: nn.Module) -> None:
-        super().__init__()
-        self.traced = traced
-
-    def forward(self, x: Tensor) -> dict[str, Tensor]:
-        return self.traced(x)
-
-
-def _index_tables(graph: torch.fx.Graph) -> None:
-    """ONNX would copy a variance table for every row and position that it is expanded to."""
-    for node in graph.find_nodes(op="call_function", target=aten.gather.default):
-        source, axis, index = node.args
-        if axis == -1 and source.target is aten.expand.default and source.args[0].meta["val"].ndim == 1:
-            node.target, node.args = aten.index.Tensor, (source.args[0], [index])
-
-
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    """ONNX has no backward operators, so each is spelt in forward ones."""
-    names = (
-        *("tanh", "sigmoid", "threshold", "gelu", "silu", "elu", "leaky_relu", "softplus", "mish"),
-        *("hardtanh", "hardswish", "hardsigmoid", "glu", "select", "slice"),
-        *("native_layer_norm", "native_group_norm", "native_batch_norm"),
-    )
-    return get_decompositions([getattr(aten, f"{name}_backward") for name in names]) | {
-        aten.convolution_backward.default: _convolution_backward,
-        aten.max_pool2d_with_indices_backward.default: _max_pool_backward,
-        aten.avg_pool2d_backward.default: _average_pool_backward,
-        aten.adaptive_max_pool2d_backward.default: _max_pool_backward,
-        aten._adaptive_avg_pool2d_backward.default: _adaptive_average_pool_backward,
-        aten.mean.dim: _mean,
-    }
-
-
-def _mean(x: Tensor, axes: list[int], keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Tensor:
-    """ONNX names a value after its operator, and "mean" is taken by an output."""
-    return x.sum(axes, keepdim, dtype=dtype) / math.prod(x.shape[axis] for axis in axes)
-
-
-def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *settings: Any) -> Any:
-    _, stride, padding, dilation, transposed, _, groups, _ = settings
-    axes = x.ndim - 2
-    stride, padding, dilation = (
-        list(values) * (axes // len(values)) for values in (stride, padding, dilation)
-    )
-    # A stride drops the rows that do not fill a window, and the transpose has to put them back.
-    spare = [
-        0
-        if transposed
-        else int(x.shape[2 + i] + 2 * padding[i] - dilation[i] * (weight.shape[2 + i] - 1) - 1) % stride[i]
-        for i in range(axes)
-    ]
-    return (
-        aten.convolution(gradient, weight, None, stride, padding, dilation, not transposed, spare, groups),
-        None,
-        None,
-    )
-
-
-def _max_pool_backward(gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    indices = settings[-1]
-    return (
-        torch.zeros_like(x).flatten(2).scatter_add(2, indices.flatten(2), gradient.flatten(2)).view(x.shape)
-    )
-
-
-def _adaptive_average_pool_backward(gradient: Tensor, x: Tensor) -> Tensor:
-    def windows(axis: int) -> Tensor:
-        size, count = int(x.shape[axis]), int(gradient.shape[axis])
-        spans = [range(i * size // count, math.ceil((i + 1) * size / count)) for i in range(count)]
-        return gradient.new_tensor([[(j in span) / len(span) for j in range(size)] for span in spans])
-
-    return windows(-2).T @ gradient @ windows(-1)
-
-
-def _average_pool_backward(gradient: Tensor, x: Tensor, *settings: Any) -> Tensor:
-    kernel, stride, padding, ceil_mode, count_padding, divisor = settings
-    if ceil_mode or (any(padding) and not count_padding):
-        raise NotImplementedError("its average pooling has windows of different sizes.")
-    channels, kernel = int(x.shape[1]), list(kernel) * (2 // len(kernel))
-    weight = gradient.new_full((channels, 1, *kernel), 1 / (divisor or kernel[0] * kernel[1]))
-    return _convolution_backward(
-        gradient, x, weight, None, stride or kernel, padding, [1], False, None, channels, None
-    )[0]

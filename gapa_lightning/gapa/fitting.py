@@ -1,58 +1,38 @@
-"""The passes over the data: a plan and GPs from the training rows, then a head from the validation rows."""
+"""The passes over the data: GPs from the training rows, then a calibration from the validation rows."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.batches import Batch, Reader
-from gapa_lightning.conformal import is_reserved
+from gapa_lightning.calibration.conformal import is_reserved
+from gapa_lightning.calibration.fitted import fit_calibration
+from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS, check_finite, check_rows
+from gapa_lightning.calibration.tasks import ValidationRows
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.gapa.backbone import borrowed, device_of, write_counts
-from gapa_lightning.gapa.calibration import Calibration, Posterior
-from gapa_lightning.gapa.discovery import discover, non_finite_error
-from gapa_lightning.gapa.head import Rows, fit_head
-from gapa_lightning.gapa.joint import Familiarity, joint_vectors, store_vectors
+from gapa_lightning.gapa.distance import joint_vectors, store_vectors
 from gapa_lightning.gapa.neurons import empirical_gps
-from gapa_lightning.gapa.options import Options
 from gapa_lightning.gapa.plan import Plan, Trace, precise, trace
-from gapa_lightning.gapa.sampling import Sample, sample_keys
-from gapa_lightning.gapa.sites import Site
+from gapa_lightning.gapa.posterior import FittedGAPA, Posterior
+from gapa_lightning.gapa.site_choice import make_plan
+from gapa_lightning.loading.reader import Batch, Reader
+from gapa_lightning.loading.sampling import Sample, sample_keys
+from gapa_lightning.options import GAPAOptions
+from gapa_lightning.tracing.borrowing import borrowed, device_of
+from gapa_lightning.tracing.sites import Site
 
-MIN_VALIDATION_ROWS = 10
 # Bounds on the samples, in rows and in values, which keep memory independent of the size of the data.
 NEURON_ROWS, NEURON_VALUES = 2**13, 2**22
 VALIDATION_ROWS, VALIDATION_VALUES = 2**17, 2**22
 ROWS_PER_STORED_VECTOR = 12
-PROBE_BATCHES = 4
 SCANNED_VALUES = 2**24
 
 
-def no_validation_error() -> GAPAError:
-    return GAPAError(
-        "There is no validation data, and GAPA calibrates on rows that the network was not trained on. "
-        "Hold some out and pass them as the validation loader, with limit_val_batches above 0."
-    )
-
-
-def fit_free(model: nn.Module, train: Reader, val: Reader, options: Options) -> Calibration:
+def fit_free(model: nn.Module, train: Reader, val: Reader, options: GAPAOptions) -> FittedGAPA:
     """GAPA-Free from start to end. All ranks call it together, and all get the same result."""
     plan = make_plan(model, val, options)
     return calibrate(model, fit_posterior(model, plan, train, options), val, options)
-
-
-def make_plan(model: nn.Module, val: Reader, options: Options) -> Plan:
-    def study() -> Plan:
-        batches = list(itertools.islice(val, PROBE_BATCHES))
-        if not batches:
-            raise no_validation_error()
-        with borrowed(model) as names:
-            write_counts(names)
-            return discover(model, names, batches, options)
-
-    return val.ranks.from_first(study)
 
 
 def check_data(model: nn.Module, plan: Plan, reader: Reader, least_rows: int = 1) -> None:
@@ -66,17 +46,17 @@ def check_data(model: nn.Module, plan: Plan, reader: Reader, least_rows: int = 1
                 if rows == 0 or not all(tensor.isfinite().all() for tensor in tensors):
                     _checked(trace(model, names, plan, batch.inputs, propagate=False), plan, batch, reader)
                 elif reader.name == "validation":
-                    plan.layout.check_labels(batch.target)
+                    plan.layout.task.check_labels(batch.target, plan.layout.channels)
                 rows += len(batch.target)
                 values += sum(tensor.numel() for tensor in tensors)
                 if values > SCANNED_VALUES and rows >= least_rows:
                     break
         return rows
 
-    _check_rows(sum(reader.ranks.gather(scan)), least_rows, reader)
+    check_rows(sum(reader.ranks.gather(scan)), least_rows, reader)
 
 
-def fit_posterior(model: nn.Module, plan: Plan, train: Reader, options: Options) -> Posterior:
+def fit_posterior(model: nn.Module, plan: Plan, train: Reader, options: GAPAOptions) -> Posterior:
     """GAPA-Free's GPs and the stored vectors, from one pass over the training data."""
 
     def observe() -> tuple[list[_Observed], Sample]:
@@ -97,34 +77,29 @@ def fit_posterior(model: nn.Module, plan: Plan, train: Reader, options: Options)
     gps = []
     for parts in zip(*(sites for sites, _ in shares), strict=True):
         columns = Sample.merged([part.sample for part in parts])
-        _check_rows(len(columns[0]) if columns else 0, 1, train)
+        check_rows(len(columns[0]) if columns else 0, 1, train)
         extremes = torch.cat([torch.stack(part.extremes) for part in parts if part.extremes])
         if not extremes.isfinite().all():
-            raise GAPAError(
-                f"The activation {parts[0].site.key} has NaN or infinite inputs. Remove its layer."
-            )
+            raise GAPAError(f"{parts[0].site.key} has NaN or infinite inputs. Leave it out with layers=.")
         pre, post = columns
         gps.append(empirical_gps(pre, post, *extremes.aminmax(dim=0), options.inducing_points))
     stored = None
     if plan.joint_site is not None:
         (sample,) = Sample.merged([vectors for _, vectors in shares])
-        stored = store_vectors(sample, options.stored_vectors, plan.layout.task != "regression")
+        stored = store_vectors(sample, options.stored_vectors, plan.layout.task.has_classes)
     return Posterior(plan, gps, stored).to(device_of(model))
 
 
-def calibrate(model: nn.Module, posterior: Posterior, val: Reader, options: Options) -> Calibration:
+def calibrate(model: nn.Module, posterior: Posterior, val: Reader, options: GAPAOptions) -> FittedGAPA:
     rows, reserved = validation_rows(model, posterior, val, val.with_progress())
-    layout = posterior.plan.layout
-    fitting, familiarity = rows[~reserved], None
-    if posterior.stored is not None:
-        familiarity = Familiarity.from_distances(fitting.distance[:, 0], posterior.stored.spread)
-    head = fit_head(layout, fitting, rows[reserved], familiarity, options.noise)
-    return Calibration(posterior, head.to(device_of(model)))
+    spread = None if posterior.stored is None else posterior.stored.spread
+    calibration = fit_calibration(posterior.plan.layout, rows, reserved, options.noise, spread)
+    return FittedGAPA(posterior, calibration.to(device_of(model)))
 
 
 def validation_rows(
     model: nn.Module, posterior: Posterior, val: Reader, batches: Iterator[Batch]
-) -> tuple[Rows, Tensor]:
+) -> tuple[ValidationRows, Tensor]:
     """A bounded sample of the labelled outputs of all ranks, and which are reserved for conformal scores."""
     plan, layout = posterior.plan, posterior.plan.layout
 
@@ -134,11 +109,9 @@ def validation_rows(
             for batch in batches:
                 seen = trace(model, names, plan, batch.inputs)
                 target = _checked(seen, plan, batch, val)
-                propagated, distance = posterior.measure(seen)
-                columns = [
-                    layout.arrange(part) for part in (precise(seen.output.detach()), target, propagated)
-                ]
-                distance = propagated.new_zeros(len(target)) if distance is None else distance
+                raw, distance = posterior.measure(seen)
+                columns = [layout.arrange(part) for part in (precise(seen.output.detach()), target, raw)]
+                distance = raw.new_zeros(len(target)) if distance is None else distance
                 reserved = is_reserved(batch.rows).to(distance.device)
                 positions = columns[0].shape[1]
                 columns += [part[:, None, None].expand(-1, positions, 1) for part in (distance, reserved)]
@@ -146,9 +119,9 @@ def validation_rows(
         return sample
 
     merged = Sample.merged(val.ranks.gather(collect))
-    _check_rows(len(merged[0]) if merged else 0, MIN_VALIDATION_ROWS, val)
-    rows, reserved = Rows(*merged[:4]), merged[4][:, 0]
-    if not (rows.propagated.isfinite().all() and rows.distance.isfinite().all()):
+    check_rows(len(merged[0]) if merged else 0, MIN_VALIDATION_ROWS, val)
+    rows, reserved = ValidationRows(*merged[: 3 if posterior.stored is None else 4]), merged[4][:, 0]
+    if not (rows.raw.isfinite().all() and merged[3].isfinite().all()):
         raise GAPAError(
             "The model's gradients or activations hold NaN or infinity on the validation data. Look for a "
             "square root or a division at zero in forward, or choose later layers with layers=."
@@ -156,24 +129,10 @@ def validation_rows(
     return rows, reserved
 
 
-def _check_rows(rows: int, least: int, reader: Reader) -> None:
-    if rows < least:
-        raise GAPAError(
-            f"The {reader.name} data has {rows} labelled rows, and GAPA needs at least {least}. Give it more."
-        )
-
-
-def check_finite(output: Tensor, batch: Batch, reader: Reader) -> None:
-    if not output.isfinite().all():
-        raise non_finite_error(reader.name, batch.inputs)
-    if not batch.target.isfinite().all():
-        raise GAPAError(f"The {reader.name} targets hold NaN or infinity. Remove those rows.")
-
-
 def _checked(seen: Trace, plan: Plan, batch: Batch, reader: Reader) -> Tensor:
     """The batch's targets with the axes of the output, once both are known to be finite."""
     check_finite(seen.output, batch, reader)
-    if reader.name == "training" and plan.layout.task != "regression":
+    if reader.name == "training" and plan.layout.task.has_classes:
         # Training labels go unused here, and may be soft, as with mixup.
         return batch.target
     return plan.layout.targets(batch.target, seen.output)

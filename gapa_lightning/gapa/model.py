@@ -6,93 +6,129 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from gapa_lightning.calibration.prediction import AnyPrediction
+from gapa_lightning.compat.torch import MoveHooks, module_names
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.gapa.backbone import (
-    borrowed,
-    device_of,
-    fingerprint,
-    frozen_copy,
-    module_names,
-    write_counts,
-)
-from gapa_lightning.gapa.calibration import Calibration
-from gapa_lightning.gapa.chain import Chain
 from gapa_lightning.gapa.export import export_program
+from gapa_lightning.gapa.mlp_shortcut import PlainMLP
 from gapa_lightning.gapa.plan import Trace, trace
-from gapa_lightning.prediction import Prediction
-from gapa_lightning.storage import StrPath, atomic_write, read_torch_file
-from gapa_lightning.unpacking import Inputs
+from gapa_lightning.gapa.posterior import FittedGAPA
+from gapa_lightning.loading.unpacking import Inputs
+from gapa_lightning.storage.files import StrPath, atomic_write, read_torch_file
+from gapa_lightning.storage.formats import stamp, upgraded
+from gapa_lightning.tracing.borrowing import borrowed, device_of, fingerprint, weight_writes
+from gapa_lightning.tracing.copying import frozen_copy
 
 
-class GAPA(nn.Module):
-    """Call it as you would call the model, and get a prediction with error bars.
+class GAPA(MoveHooks):
+    """A trained model with error bars. Call it as you would call the model, and get a `Prediction`.
 
-    It comes from `gl.fit`, `gl.load`, `GAPACallback.gapa` or `GAPAModule.gapa`.
+    Do not build one yourself: it comes from `gl.fit`, `gl.load`, `GAPACallback.gapa` or `GAPAModule.gapa`.
 
-    Attributes:
-        model: The network. `.to()` moves or casts it; the GPs follow it and keep their own precision.
+    Args:
+        model: The network, also kept as the attribute `model`. `.to()` moves or casts it. The GPs follow
+            it, and keep their own precision.
+        calibration: What a fit learnt about that network.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> from gapa_lightning.datamodules import ToyDataModule
+        >>> data = ToyDataModule()
+        >>> model = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+        >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+        >>> x = torch.zeros(5, 1)
+        >>> torch.equal(gapa(x).mean, model(x))
+        True
+        >>> gapa(x).std.shape
+        torch.Size([5, 1])
     """
 
-    def __init__(self, model: nn.Module, calibration: Calibration) -> None:
+    __call__: Callable[..., AnyPrediction]
+
+    def __init__(self, model: nn.Module, calibration: FittedGAPA) -> None:
         super().__init__()
         self.model = model
-        self._calibration = calibration
+        self._fitted = calibration
         self._fingerprint = fingerprint(model)
         self._study_model()
 
-    def forward(self, *args: Any, **kwargs: Any) -> Prediction:
-        self._check_weights()
-        inputs, chain = Inputs(args, kwargs), self._chain
-        if chain is not None and chain.takes(inputs):
-            with torch.inference_mode(False), torch.set_grad_enabled(False):
-                return self._predict(chain.trace(args[0]))
-        with borrowed(self.model, self._names) as names:
-            return self._predict(trace(self.model, names, self._calibration.posterior.plan, inputs))
+    def forward(self, *args: Any, **kwargs: Any) -> AnyPrediction:
+        """Predict a batch, given as the model's own arguments.
 
-    def _predict(self, seen: Trace) -> Prediction:
-        if seen.output.device != self._calibration.head.constant.device:
-            self._calibration = self._calibration.to(seen.output.device)
-        posterior, head = self._calibration.posterior, self._calibration.head
-        mean, (propagated, distance) = seen.output.detach(), posterior.measure(seen)
+        Returns:
+            A `RegressionPrediction` or a `ClassPrediction`, shaped like the model's output.
+        """
+        self._check_weights()
+        inputs, shortcut = Inputs(args, kwargs), self._shortcut
+        if shortcut is not None and shortcut.takes(inputs):
+            with torch.inference_mode(False), torch.set_grad_enabled(False):
+                return self._predict(shortcut.trace(args[0]))
+        with borrowed(self.model, self._names) as names:
+            return self._predict(trace(self.model, names, self._fitted.posterior.plan, inputs))
+
+    def _predict(self, seen: Trace) -> AnyPrediction:
+        if seen.output.device != self._fitted.calibration.constant.device:
+            self._fitted = self._fitted.to(seen.output.device)
+        posterior, calibration = self._fitted.posterior, self._fitted.calibration
+        mean, (raw, distance) = seen.output.detach(), posterior.measure(seen)
         if mean.shape != seen.shape:
-            mean, propagated = mean.reshape(seen.shape), propagated.reshape(seen.shape)
-        return head.predict(posterior.plan.layout, mean, propagated, distance)
+            mean, raw = mean.reshape(seen.shape), raw.reshape(seen.shape)
+        return calibration.predict(posterior.plan.layout, mean, raw, distance)
 
     def save(self, path: StrPath) -> None:
-        """Write the calibration, without the model's weights. Read it with `gl.load(path, model)`."""
-        with atomic_write(path) as scratch:
-            torch.save(self._calibration.stamped(self._fingerprint), scratch)
-
-    def export(self, example: Tensor, *, level: float = 0.9) -> torch.export.ExportedProgram:
-        """A program that runs without this package, on batches of any size, and converts to ONNX.
-
-        It returns a dict of `mean`, `variance`, and either the interval's `lower` and `upper` or `probs`.
+        """Write the calibration, without the model's weights. Read it with `gl.load(path, model)`.
 
         Args:
-            example: A batch of the model's one input.
-            level: The probability of the interval.
+            path: The file. An earlier one is replaced only once the new one is complete.
+        """
+        content = {"fingerprint": self._fingerprint, "calibration": self._fitted.state()}
+        with atomic_write(path) as scratch:
+            torch.save(stamp("calibration") | content, scratch)
+
+    def export(self, example: Tensor, *, level: float = 0.9) -> torch.export.ExportedProgram:
+        """Turn the model and its error bars into a program that runs without this package.
+
+        Args:
+            example: A batch `(batch, ...)` of the model's one input.
+            level: The probability of the interval, for regression.
+
+        Returns:
+            A program for batches of any size, which `torch.onnx.export` accepts. It returns a dict of `mean`,
+            `variance`, and either the interval's `lower` and `upper` or a classifier's `probs`.
+
+        Example:
+            >>> import torch
+            >>> import gapa_lightning as gl
+            >>> from gapa_lightning.datamodules import ToyDataModule
+            >>> data = ToyDataModule()
+            >>> model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+            >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+            >>> program = gapa.export(torch.zeros(5, 1))
+            >>> list(program.module()(torch.zeros(3, 1)))
+            ['mean', 'variance', 'lower', 'upper']
         """
         # A frozen copy keeps the weights' own gradients out of the graph.
-        return export_program(GAPA(frozen_copy(self.model), self._calibration), example, level)
+        return export_program(GAPA(frozen_copy(self.model), self._fitted), example, level)
 
     def train(self, mode: bool = True) -> Self:
         """The model's mode is the user's. Predictions are always made in eval mode."""
         self.training = mode
         return self
 
-    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
-        # A cast to lower precision changes the fingerprint, but not which network this is.
+    def _before_move(self) -> None:
         self._check_weights()
-        super()._apply(fn, recurse)
+
+    def _after_move(self) -> None:
+        # A cast to lower precision changes the fingerprint, but not which network this is.
         self._fingerprint = fingerprint(self.model)
-        return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A copy studies its own model at its first prediction.
-        super().__setstate__(state | {"_names": {}})
+        # A copy studies its own model at its first prediction. A release pickled `_fitted` as `_calibration`.
+        super().__setstate__({"_fitted": state.pop("_calibration", None)} | state | {"_names": {}})
 
     def _check_weights(self) -> None:
-        if next(iter(self._names), None) is self.model and write_counts(self._names) == self._writes:
+        if next(iter(self._names), None) is self.model and weight_writes(self._names) == self._writes:
             return
         if fingerprint(self.model) != self._fingerprint:
             raise GAPAError(
@@ -103,17 +139,42 @@ class GAPA(nn.Module):
 
     def _study_model(self) -> None:
         self._names = module_names(self.model)
-        self._writes = write_counts(self._names)
-        self._chain = Chain.find(self.model, self._names, self._calibration.posterior.plan)
+        self._writes = weight_writes(self._names)
+        self._shortcut = PlainMLP.find(self.model, self._names, self._fitted.posterior.plan)
 
 
 def load(path: StrPath, model: nn.Module) -> GAPA:
-    """Read a calibration that `gapa.save` or `GAPACallback` wrote, for the model that it was fitted to."""
+    """Read a calibration that `gapa.save` or `GAPACallback` wrote.
+
+    Args:
+        path: The calibration's file.
+        model: The network, already holding the weights that were calibrated. Other weights are refused.
+
+    Returns:
+        A `GAPA` around `model`, on the model's device.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> from gapa_lightning.datamodules import ToyDataModule
+        >>> data = ToyDataModule()
+        >>> model = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+        >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+        >>> gapa.save("uncertainty.pt")
+        >>> x = torch.zeros(5, 1)
+        >>> torch.equal(gl.load("uncertainty.pt", model)(x).std, gapa(x).std)
+        True
+    """
     return restore(read_torch_file(path), model, str(path))
 
 
 def restore(content: dict[str, Any], model: nn.Module, source: str) -> GAPA:
-    gapa = GAPA(model, Calibration.from_stamped(content, source).to(device_of(model)))
+    otherwise = (
+        "is not a GAPA calibration. Pass a file that gapa.save or GAPACallback wrote; open a checkpoint "
+        "with its module's load_from_checkpoint."
+    )
+    content = upgraded(content, "calibration", source, otherwise)
+    gapa = GAPA(model, FittedGAPA.from_state(content["calibration"]).to(device_of(model)))
     if gapa._fingerprint != content["fingerprint"]:
         raise GAPAError(
             f"{source} is a calibration for other weights than this model's. Load the checkpoint that it "

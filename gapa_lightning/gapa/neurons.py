@@ -1,12 +1,12 @@
 """One 1-D GP for each neuron. Its mean is the activation, so only its variance is ever computed."""
 
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from gapa_lightning.records import Record
+from gapa_lightning.gapa.kernels import DEFAULT_KERNEL, KERNELS
+from gapa_lightning.storage.records import Record
 
 # σ_n² / σ_f² of GAPA-Free, chosen on validation data.
 FREE_NOISE = 1.0
@@ -14,8 +14,7 @@ FREE_NOISE = 1.0
 RESOLUTION = 1e-5
 
 
-@dataclass(frozen=True, eq=False)
-class NeuronGPs(Record):
+class NeuronGPs(Record, schema="neuron gps"):
     """The GPs of one site, in float64.
 
     Attributes:
@@ -24,6 +23,7 @@ class NeuronGPs(Record):
         signal: `σ_f²`, `(neurons,)`.
         noise: What is added to the diagonal of `K`, as a share of `σ_f²`.
         factor: GAPA-Variational's Cholesky factor of the whitened `S`, `(neurons, inducing, inducing)`.
+        kernel: Its name in `KERNELS`.
     """
 
     inducing: Tensor
@@ -31,21 +31,30 @@ class NeuronGPs(Record):
     signal: Tensor
     noise: float
     factor: Tensor | None = None
+    kernel: str = DEFAULT_KERNEL
 
     def select(self, neurons: Tensor | slice) -> "NeuronGPs":
         factor = None if self.factor is None else self.factor[neurons]
-        return NeuronGPs(
-            self.inducing[neurons], self.lengthscale[neurons], self.signal[neurons], self.noise, factor
+        inducing, lengthscale, signal = (
+            self.inducing[neurons],
+            self.lengthscale[neurons],
+            self.signal[neurons],
         )
+        return NeuronGPs(inducing, lengthscale, signal, self.noise, factor, self.kernel)
 
-    def exponents(self, h: Tensor) -> Tensor:
-        """`-(h - Z)² / 2ℓ²`, `(neurons, points, inducing)`, for `h` of shape `(neurons, points)`."""
-        scale = self.lengthscale[:, None] * 2**0.5
-        return ((h / scale)[:, :, None] - (self.inducing / scale)[:, None, :]).square().neg_()
+    @property
+    def reach(self) -> float:
+        return KERNELS[self.kernel].reach
+
+    def squared_distances(self, h: Tensor) -> Tensor:
+        """`(h - Z)² / ℓ²`, `(neurons, points, inducing)`, for `h` of shape `(neurons, points)`."""
+        scale = self.lengthscale[:, None]
+        return ((h / scale)[:, :, None] - (self.inducing / scale)[:, None, :]).square()
 
     def cholesky(self) -> Tensor:
         """`L`, with `L Lᵀ = (K + σ_n² I) / σ_f²`."""
-        return torch.linalg.cholesky(self.exponents(self.inducing).exp_() + self.noise * self.identity)
+        correlations = KERNELS[self.kernel](self.squared_distances(self.inducing))
+        return torch.linalg.cholesky(correlations + self.noise * self.identity)
 
     @cached_property
     def whitener(self) -> Tensor:
@@ -54,12 +63,11 @@ class NeuronGPs(Record):
 
     def variance(self, h: Tensor) -> Tensor:
         """`v(h)`, `(neurons, points)`."""
-        return self.variance_given(self.whitened(self.exponents(h)))
+        return self.variance_given(self.whitened(self.squared_distances(h)))
 
-    def whitened(self, exponents: Tensor) -> Tensor:
-        """`a = L⁻¹ k(Z, h) / σ_f²`, from the `exponents` of `h`, which it overwrites."""
-        # Below the floor the kernel is nil anyway, and denormal numbers are slow.
-        return exponents.clamp_min_(-50).exp_() @ self.whitener.mT.to(exponents.dtype)
+    def whitened(self, squared_distances: Tensor) -> Tensor:
+        """`a = L⁻¹ k(Z, h) / σ_f²`, from the `squared_distances` of `h`, which it overwrites."""
+        return KERNELS[self.kernel](squared_distances) @ self.whitener.mT.to(squared_distances.dtype)
 
     def variance_given(self, whitened: Tensor) -> Tensor:
         """`v = σ_f² (1 - aᵀa + aᵀSa)`, where `S` is whitened, or 0 if free."""

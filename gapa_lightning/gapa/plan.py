@@ -9,16 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.gapa.outputs import OutputLayout, select_output
-from gapa_lightning.gapa.sites import Site, SiteKey
-from gapa_lightning.gapa.tracing import Tap, Tracer
-from gapa_lightning.records import Record
-from gapa_lightning.targets import IGNORED
-from gapa_lightning.unpacking import Inputs
+from gapa_lightning.calibration.layout import OutputLayout
+from gapa_lightning.loading.unpacking import Inputs
+from gapa_lightning.storage.records import Record
+from gapa_lightning.tracing.outputs import select_output
+from gapa_lightning.tracing.sites import Site, SiteKey
+from gapa_lightning.tracing.tracer import SiteValues, Tracer
 
 
-@dataclass(frozen=True, eq=False)
-class Plan(Record):
+class Plan(Record, schema="plan"):
     # The sites whose neurons have GPs, and the one whose whole vector is compared with the training data.
     sites: list[Site]
     joint_site: Site | None
@@ -38,32 +37,32 @@ class Trace:
 
     output: Tensor
     shape: torch.Size
-    taps: dict[SiteKey, Tap]
+    values: dict[SiteKey, SiteValues]
 
     def pre(self, site: Site) -> Tensor:
         """The pre-activations `(batch, *positions, neurons)`, in float32 or better."""
-        return precise(site.arrange(self.taps[site.key].pre, self.output.shape[0]))
+        return precise(site.arrange(self.values[site.key].pre, self.output.shape[0]))
 
     def post(self, site: Site) -> Tensor:
-        return precise(site.arrange(self.taps[site.key].post, self.output.shape[0]))
+        return precise(site.arrange(self.values[site.key].post, self.output.shape[0]))
 
     def unpadded(self, site: Site) -> Tensor | None:
         """`(batch, positions)`, where the site runs along a sequence whose padding the model declared."""
-        mask = self.taps[site.key].unpadded
+        mask = self.values[site.key].unpadded
         return mask if mask is not None and mask.shape == self.pre(site).shape[:-1] else None
 
     def labelled(self, plan: Plan, target: Tensor) -> Tensor | None:
         """`(batch, positions)`: which rows of an arranged target are neither ignored nor padding."""
         layout = plan.layout
-        if layout.task == "regression" and not layout.positional:
-            return None
-        known = (target != IGNORED).all(-1) if layout.task == "regression" else (target != IGNORED).any(-1)
+        known = layout.task.labelled(target, layout.positional)
         unpadded = self.unpadded(plan.sites[-1]) if layout.positional else None
-        return known & unpadded if unpadded is not None and unpadded.shape == known.shape else known
+        if known is None or unpadded is None or unpadded.shape != known.shape:
+            return known
+        return known & unpadded
 
     def pull_back(self, sites: list[Site], cotangent: Tensor, create_graph: bool = False) -> list[Tensor]:
         """`cotangentᵀ ∂output/∂activation` for each site, arranged like its pre-activations."""
-        edges = [self.taps[site.key].edge for site in sites]
+        edges = [self.values[site.key].edge for site in sites]
         gradients = torch.autograd.grad(
             self.output,
             edges,  # type: ignore[arg-type]
@@ -98,4 +97,4 @@ def trace(
         differentiated.add(plan.joint_site.key)
     tracer = Tracer(names, plan.wanted, differentiated, twice=propagate and plan.layout.wide)
     output = select_output(tracer.run(model, inputs), plan.output)
-    return Trace(plan.layout.batched(output), output.shape, tracer.taps)
+    return Trace(plan.layout.batched(output), output.shape, tracer.values)

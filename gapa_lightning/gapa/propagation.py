@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gapa_lightning.gapa.hashing import scramble
 from gapa_lightning.gapa.plan import Plan, Trace, precise
-from gapa_lightning.gapa.sites import Site
+from gapa_lightning.loading.sampling import scramble
+from gapa_lightning.tracing.sites import Site
 
 PROBES = 16
 SIGN_PERIOD = 2**16

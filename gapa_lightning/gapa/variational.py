@@ -6,10 +6,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.gapa.calibration import Posterior
-from gapa_lightning.gapa.head import row_nll
 from gapa_lightning.gapa.neurons import NeuronGPs
 from gapa_lightning.gapa.plan import Trace, precise, without_autocast
+from gapa_lightning.gapa.posterior import Posterior
 from gapa_lightning.gapa.propagation import propagate
 
 JITTER = 1e-4
@@ -40,16 +39,15 @@ class VariationalGPs(nn.Module):
         places = ends[:, :1] + step * torch.arange(TRAINING_KNOTS).to(step)
         knots = middle + width * places.abs().expm1().copysign(places)
         self.warp = torch.cat([middle, width, ends[:, :1], step], 1).T.float().contiguous()
-        self.exponents = free.exponents(knots).float()
+        self.squared_distances = free.squared_distances(knots).float()
         self.lower = torch.ones_like(self.factor[0]).tril()
         # The knots' whitened correlations, for as long as the lengthscales stay as they are.
         self.whitened: Tensor | None = None
 
     def gps(self) -> NeuronGPs:
         lengthscale = self.free.lengthscale * (math.log(LENGTHSCALE_RANGE) * self.stretch.tanh()).exp()
-        return NeuronGPs(
-            self.free.inducing, lengthscale, self.log_signal.exp(), JITTER, self.factor * self.lower
-        )
+        learnt = lengthscale, self.log_signal.exp(), JITTER, self.factor * self.lower
+        return NeuronGPs(self.free.inducing, *learnt, self.free.kernel)
 
     def forward(self, h: Tensor, stretch: bool) -> Tensor:
         """`v(h)` for `h` of shape `(..., neurons)`. Only `stretch` gives the lengthscales a gradient."""
@@ -60,7 +58,7 @@ class VariationalGPs(nn.Module):
         if stretch or whitened is None:
             with torch.set_grad_enabled(stretch):
                 shrink = (self.free.lengthscale / gps.lengthscale).square().float()
-                whitened = gps.whitened(self.exponents * shrink[:, None, None])
+                whitened = gps.whitened(self.squared_distances * shrink[:, None, None])
             self.whitened = None if stretch else whitened
         values = gps.variance_given(whitened).to(h.dtype)
         index = place.long()
@@ -86,15 +84,13 @@ class VariationalPosterior(nn.Module):
         stretch = step % STRETCH_EVERY == 0
         plan, layout = self.free.plan, self.free.plan.layout
         with without_autocast(target.device), torch.enable_grad():
-            variances = [
-                gps(seen.pre(site), stretch) for gps, site in zip(self.sites, plan.sites, strict=True)
-            ]
+            variances = [gps(seen.pre(s), stretch) for gps, s in zip(self.sites, plan.sites, strict=True)]
             output = precise(seen.output.detach())
             parts = (output, layout.targets(target, output), propagate(seen, plan, variances))
-            output, target, propagated = (layout.arrange(part) for part in parts)
+            output, target, raw = (layout.arrange(part) for part in parts)
             constant, weight = self.log_weights.exp()
-            total = (constant + weight * propagated).flatten(0, 1)
-            losses = row_nll(layout.task, output.flatten(0, 1), target.flatten(0, 1), total, robust)
+            total = (constant + weight * raw).flatten(0, 1)
+            losses = layout.task.nll(output.flatten(0, 1), target.flatten(0, 1), total, robust)
             losses = losses.mean(1).view(output.shape[:2])
             known = seen.labelled(plan, target)
             return (losses if known is None else torch.where(known, losses, 0)).mean(1)

@@ -12,12 +12,12 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gapa_lightning.batches import real_rows
-from gapa_lightning.errors import GAPAError, check_choice
+from gapa_lightning.compat.lightning import training_data
+from gapa_lightning.errors import GAPAError, check_choice, check_positive
+from gapa_lightning.loading.reader import real_rows
 from gapa_lightning.modules.scaling import flat_pair, measure_scaling
-from gapa_lightning.storage import check_version
+from gapa_lightning.storage.formats import stamp, upgraded
 
-FORMAT_VERSION = 1
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU}
 # The default length of training is whichever is shorter.
 DEFAULT_STEPS = 20_000
@@ -31,27 +31,38 @@ class BackboneModule(LightningModule):
     `network` are `linear1`, `activation1`, ..., `output`.
 
     Args:
-        depth: Hidden layers.
-        width: Neurons in each hidden layer.
-        activation: Follows each hidden layer.
-        learning_rate: Adam's, at the first step.
+        depth: Number of hidden layers.
+        width: Number of neurons in each hidden layer.
+        activation: The activation function of the hidden layers.
+        learning_rate: Adam's learning rate at the first step.
         weight_decay: Adam's L2 penalty.
-        schedule: Whether the learning rate decays to zero over the run.
-        steps: Optimiser steps, where the Trainer has neither `max_steps` nor `max_epochs`. By default
-            20,000 steps or 200 epochs, whichever is shorter.
+        schedule: "cosine" decays the learning rate to zero over the run, and "constant" keeps it.
+        steps: Number of optimiser steps, where the Trainer has neither `max_steps` nor `max_epochs`. By
+            default 20,000 steps or 200 epochs, whichever is shorter.
         weight_variance: σ_w². Weights start as N(0, σ_w² / inputs), as in the network whose limit is the
             NNGP. By default they start as torch's do.
         bias_variance: σ_b². Biases start as N(0, σ_b²). By default they start as torch's do.
-        class_loss: For integer targets. "mse" regresses on `one_hot - 1 / classes`, as the NNGP does, and
-            its outputs are scores rather than logits.
+        class_loss: The loss for integer targets. "mse" regresses on `one_hot - 1 / classes`, as the NNGP
+            does, and its outputs are scores rather than logits.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> from gapa_lightning.datamodules import ToyDataModule
+        >>> from lightning.pytorch import Trainer
+        >>> quiet = dict(accelerator="cpu", enable_progress_bar=False, enable_model_summary=False)
+        >>> model = gl.BackboneModule(depth=2, width=16, steps=20)
+        >>> Trainer(**quiet).fit(model, ToyDataModule())
+        >>> model(torch.zeros(5, 1)).shape
+        torch.Size([5, 1])
     """
 
     input_mean: Tensor
     input_scale: Tensor
     target_mean: Tensor
     target_scale: Tensor
-    # Lets gapa/chain.py run the three steps of `forward` itself.
-    _gapa_chain = True
+    # Lets gapa/mlp_shortcut.py run the three steps of `forward` itself.
+    _is_scaled_mlp = True
 
     def __init__(
         self,
@@ -71,10 +82,8 @@ class BackboneModule(LightningModule):
         check_choice("activation", activation, ACTIVATIONS)
         check_choice("schedule", schedule, ("cosine", "constant"))
         check_choice("class_loss", class_loss, ("cross_entropy", "mse"))
-        positive = dict(depth=depth, width=width, learning_rate=learning_rate, steps=steps)
-        for name, value in (positive | {"weight_variance": weight_variance}).items():
-            if value is not None and not value > 0:
-                raise GAPAError(f"{name} is {value}. Pass a positive number.")
+        check_positive(depth=depth, width=width, steps=steps)
+        check_positive(learning_rate=learning_rate, weight_variance=weight_variance)
         for name, value in dict(weight_decay=weight_decay, bias_variance=bias_variance).items():
             if value is not None and not value >= 0:
                 raise GAPAError(f"{name} is {value}. Pass zero or a positive number.")
@@ -88,6 +97,8 @@ class BackboneModule(LightningModule):
         for name in ("input_mean", "input_scale", "target_mean", "target_scale"):
             self.register_buffer(name, torch.empty(0))
         self._sums: dict[str, float] = {}
+        # Unlike load_state_dict, the hook also runs when the backbone is part of a larger module.
+        self.register_load_state_dict_pre_hook(BackboneModule._build_for)
 
     def forward(self, x: Tensor) -> Tensor:
         """`(batch, ...)` to `(batch, outputs)`."""
@@ -133,18 +144,16 @@ class BackboneModule(LightningModule):
             nn.init.normal_(layer.bias, std=math.sqrt(self.bias_variance))
         return layer
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        # Unlike load_state_dict, this is also called when the backbone is part of a larger module.
+    def _build_for(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         sizes = [len(state_dict.get(prefix + name, ())) for name in ("input_mean", "target_mean")]
         if not self.network and all(sizes):
             self._build(*sizes)
-        super()._load_from_state_dict(state_dict, prefix, *args)
 
     def setup(self, stage: str) -> None:
         if stage != "fit":
             return
         # The Trainer's public loader does not exist yet, and would hold only this rank's rows.
-        loader: Any = self.trainer.fit_loop._data_source.dataloader()
+        loader = training_data(self.trainer, fresh=True)
         # A stream with no length may never end.
         scaling = measure_scaling(islice(loader, sized_len(loader) or DEFAULT_STEPS))
         scaling = self.trainer.strategy.broadcast(scaling)
@@ -156,15 +165,11 @@ class BackboneModule(LightningModule):
         self._plan_steps(scaling.batches)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["gapa_lightning"] = {"kind": "backbone", "version": FORMAT_VERSION}
+        checkpoint.update(stamp("backbone"))
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        stamp = checkpoint.get("gapa_lightning", {})
-        if stamp.get("kind") != "backbone":
-            raise GAPAError(
-                "This checkpoint was not written by BackboneModule. Load it with the class that wrote it."
-            )
-        check_version(stamp["version"], FORMAT_VERSION, "This backbone checkpoint")
+        otherwise = "was not written by BackboneModule. Load it with the class that wrote it."
+        upgraded(checkpoint, "backbone", "This checkpoint", otherwise)
 
     # The length of training, and the learning rate along it.
 
@@ -244,8 +249,7 @@ class BackboneModule(LightningModule):
     def on_validation_epoch_start(self) -> None:
         self._sums = {}
 
-    def on_test_epoch_start(self) -> None:
-        self._sums = {}
+    on_test_epoch_start = on_validation_epoch_start
 
     def on_validation_epoch_end(self) -> None:
         self._log_scores("val")
@@ -268,6 +272,4 @@ class BackboneModule(LightningModule):
         if "mse" in means:
             means["rmse"] = means.pop("mse").sqrt()
         # The ranks already agree; sync_dist only spares the user Lightning's warning.
-        self.log_dict(
-            {f"{stage}_{name}": mean for name, mean in means.items()}, prog_bar=True, sync_dist=True
-        )
+        self.log_dict({f"{stage}_{name}": means[name] for name in means}, prog_bar=True, sync_dist=True)

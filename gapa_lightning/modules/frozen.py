@@ -8,24 +8,26 @@ import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
+from gapa_lightning.calibration.inspection import no_validation_error
+from gapa_lightning.compat.lightning import attach, has_validation
+from gapa_lightning.compat.torch import MoveHooks
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.gapa.backbone import frozen_copy
-from gapa_lightning.gapa.fitting import no_validation_error
+from gapa_lightning.loading.unpacking import Unpack, Unpacker, check_forward
 from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.predictor import PredictorModule
-from gapa_lightning.storage import StrPath, check_version, read_torch_file
-from gapa_lightning.trainer.data import check_strategy, has_validation
-from gapa_lightning.unpacking import Unpack, Unpacker, check_forward
+from gapa_lightning.storage.files import StrPath, read_torch_file
+from gapa_lightning.storage.formats import VERSIONS, kind_of, stamp, upgraded
+from gapa_lightning.tracing.copying import frozen_copy
+from gapa_lightning.trainer.data import check_strategy
 
 
-class FrozenBackboneModule(PredictorModule):
+class FrozenBackboneModule(MoveHooks, PredictorModule):
     """Subclasses keep what they fit in `fitted_state`, which travels inside the state dict.
 
     So it reaches checkpoints, and the parent process after `ddp_spawn`, whatever its shapes turn out to be.
     """
 
     kind: str
-    format_version: int
 
     def __init__(
         self, backbone: nn.Module | None, backbone_checkpoint: StrPath | None, unpack: Unpack | None
@@ -35,6 +37,10 @@ class FrozenBackboneModule(PredictorModule):
             raise GAPAError(f"backbone is the text {backbone!r}. Pass a file as backbone_checkpoint=.")
         self.backbone = None if backbone is None else frozen_copy(backbone)
         self._unread_checkpoint, self._unpack = backbone_checkpoint, unpack
+
+    @property
+    def format_version(self) -> int:
+        return VERSIONS[self.kind]
 
     @property
     def network(self) -> nn.Module:
@@ -56,7 +62,7 @@ class FrozenBackboneModule(PredictorModule):
 
     def on_fit_start(self) -> None:
         # Lightning warns of modules in eval mode, but here that is the point.
-        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
+        warnings.filterwarnings("ignore", r"SiteCandidate \d+ module\(s\) in eval mode")
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
@@ -74,7 +80,7 @@ class FrozenBackboneModule(PredictorModule):
             self._unread_checkpoint = None
             self.trainer.precision_plugin.convert_module(self.backbone.to(self.device))
         if isinstance(self.backbone, LightningModule):
-            self.backbone._trainer = self.trainer
+            attach(self.backbone, self.trainer)
         check_forward(self.network)
         return self.network
 
@@ -103,25 +109,24 @@ class FrozenBackboneModule(PredictorModule):
         arguments = None
         if type(self.backbone) is BackboneModule:
             arguments = {name: getattr(self.backbone, name) for name in _backbone_arguments()}
-        stamp = {"kind": self.kind, "version": self.format_version}
-        return {"gapa_lightning": stamp, "backbone": arguments, "fitted": self.fitted_state()}
+        return stamp(self.kind) | {"backbone": arguments, "fitted": self.fitted_state()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         # torch calls this before it loads the weights of the children.
-        check_version(state["gapa_lightning"]["version"], self.format_version, "This checkpoint")
+        state = self._upgraded(state)
         if self.backbone is None and state["backbone"] is not None:
             self.backbone = BackboneModule(**state["backbone"]).to(self.device)
         if state["fitted"] is not None:
             self._unread_checkpoint = None
             self.restore_fitted_state(state["fitted"])
 
+    def _upgraded(self, state: Any) -> dict[str, Any]:
+        remedy = "If it holds the trained network, pass it as backbone_checkpoint instead."
+        otherwise = f"was not written by {type(self).__name__}. {remedy}"
+        return upgraded(state, self.kind, "This checkpoint", otherwise)
+
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        state = state_dict.get("_extra_state")
-        if not isinstance(state, dict) or state.get("gapa_lightning", {}).get("kind") != self.kind:
-            raise GAPAError(
-                f"This checkpoint was not written by {type(self).__name__}. If it holds the trained "
-                "network, pass it as backbone_checkpoint instead."
-            )
+        state = self._upgraded(state_dict.get("_extra_state"))
         if self.backbone is None and state["backbone"] is None:
             raise GAPAError(
                 "This checkpoint holds the backbone's weights but not its code. Pass the network again, "
@@ -143,7 +148,7 @@ def _load_backbone(backbone: nn.Module | None, path: StrPath) -> nn.Module:
     """Fill the user's class from a Lightning checkpoint or a state dict, or rebuild a `BackboneModule`."""
     content = read_torch_file(path)
     if backbone is None:
-        if content.get("gapa_lightning", {}).get("kind") != "backbone":
+        if kind_of(content) != "backbone":
             raise GAPAError(
                 f"{path} is not a BackboneModule checkpoint, so its network's class is unknown. Pass the "
                 "network too, as backbone=YourNetwork() or --model.backbone your_package.YourNetwork."

@@ -1,91 +1,80 @@
 """GAPA-Variational as a LightningModule."""
 
 import math
-from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.batches import Reader, real_rows
-from gapa_lightning.errors import GAPAError
-from gapa_lightning.gapa.backbone import borrowed
-from gapa_lightning.gapa.calibration import Calibration
+from gapa_lightning.calibration.prediction import AnyPrediction
+from gapa_lightning.compat.lightning import save_hyperparameters
+from gapa_lightning.errors import GAPAError, check_positive
 from gapa_lightning.gapa.model import GAPA
-from gapa_lightning.gapa.options import Options
 from gapa_lightning.gapa.plan import trace
-from gapa_lightning.gapa.search import Search
+from gapa_lightning.gapa.variational_search import VariationalSearch
+from gapa_lightning.loading.reader import Reader, real_rows
 from gapa_lightning.modules.frozen import FrozenBackboneModule
-from gapa_lightning.prediction import Prediction
-from gapa_lightning.storage import StrPath
+from gapa_lightning.options import GAPAOptions, takes
+from gapa_lightning.storage.files import StrPath
+from gapa_lightning.tracing.borrowing import borrowed
 from gapa_lightning.trainer.data import training_loaders, training_reader, validation_reader
 
 # Optimiser steps between two looks at the validation data, if an epoch is not shorter.
 CHECK_STEPS = range(10, 101)
 
 
+@takes(GAPAOptions)
 class GAPAModule(FrozenBackboneModule):
-    """Learns each neuron's covariance and kernel around a frozen copy of a trained network.
+    """GAPA-Variational: trains each neuron's GP around a frozen copy of a trained network.
 
-    It stops early on validation data and predicts with the best GPs so far, so every checkpoint is ready
-    to use. Call the module, or its `gapa`, as you would call the backbone.
+    It stops early on validation data and predicts with the best GPs so far, so every checkpoint is ready to
+    use. Call the module, or its `gapa`, as you would call the backbone, and get a `Prediction`.
 
     Args:
-        backbone: The network. Leave it out where `backbone_checkpoint` was written by `BackboneModule`.
-        backbone_checkpoint: A Lightning checkpoint or a state dict, read when a fresh fit starts.
-        layers: "first", "all" or module names. By default all, or the last one for wide outputs.
-        inducing_points: For each neuron.
-        noise: "learned" fits the shape of the residuals; "gaussian" is the paper's.
-        joint: Add the joint variance and `novelty`.
-        stored_vectors: At most this many vectors stand for the training data in the joint variance.
-        task: Needed only where the targets leave a doubt.
-        unpack: `batch -> (inputs, target)`, for batches of an unusual form.
-        output: The key or index to take, where the backbone returns several things.
-        steps: At most this many optimiser steps. The Trainer's limits also hold.
-        learning_rate: Adam's, at the first step of a cosine decay.
-        patience: Stop after this many looks at the validation data without a better NLL.
+        backbone: The trained network, which is copied. Leave it out where `backbone_checkpoint` was written
+            by `BackboneModule`.
+        backbone_checkpoint: A Lightning checkpoint or a state dict with the network's weights. It is read
+            only when a fresh fit starts.
+        steps: Largest number of optimiser steps. The Trainer's own limits also hold.
+        learning_rate: Adam's learning rate at the first step. It decays to zero along a cosine.
+        patience: Stop after this many checks on validation data that find no better likelihood. There is
+            a check every epoch, but after at least 10 steps and at most 100.
+        **options: Those of `GAPAOptions`.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> from gapa_lightning.datamodules import ToyDataModule
+        >>> from lightning.pytorch import Trainer
+        >>> quiet = dict(accelerator="cpu", enable_progress_bar=False, enable_model_summary=False)
+        >>> model = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+        >>> module = gl.GAPAModule(model, steps=10)
+        >>> Trainer(max_epochs=5, **quiet).fit(module, ToyDataModule())
+        >>> module(torch.zeros(5, 1)).std.shape
+        torch.Size([5, 1])
     """
 
-    kind, format_version = "gapa", 1
+    kind = "gapa"
 
     def __init__(
         self,
         backbone: nn.Module | None = None,
         backbone_checkpoint: StrPath | None = None,
         *,
-        layers: str | list[str] | None = None,
-        inducing_points: int = 20,
-        noise: Literal["learned", "gaussian"] = "learned",
-        joint: bool = True,
-        stored_vectors: int = 1000,
-        task: Literal["regression", "classification", "binary"] | None = None,
-        unpack: Callable[[Any], Any] | None = None,
-        output: int | str | None = None,
         steps: int = 1000,
         learning_rate: float = 0.03,
         patience: int = 5,
+        **options: Any,
     ) -> None:
-        super().__init__(backbone, backbone_checkpoint, unpack)
-        self.options = Options(
-            layers=layers,
-            inducing_points=inducing_points,
-            noise=noise,
-            joint=joint,
-            stored_vectors=stored_vectors,
-            task=task,
-            unpack=unpack,
-            output=output,
-        )
-        for name, value in {"steps": steps, "learning_rate": learning_rate, "patience": patience}.items():
-            if not value > 0:
-                raise GAPAError(f"{name} is {value}. Pass a positive number.")
+        self.options = GAPAOptions(**options)
+        super().__init__(backbone, backbone_checkpoint, self.options.unpack)
+        check_positive(steps=steps, learning_rate=learning_rate, patience=patience)
         self.steps, self.learning_rate, self.patience = steps, learning_rate, patience
         # Lightning stores these variables, and code is never stored. Under the CLI it stores the parsed
         # configuration instead, where the backbone and the function are import paths.
-        backbone, unpack = None, None
-        backbone_checkpoint = None if backbone_checkpoint is None else str(backbone_checkpoint)
-        self.save_hyperparameters()
-        self._search: Search | None = None
+        backbone, backbone_checkpoint = None, backbone_checkpoint and str(backbone_checkpoint)
+        save_hyperparameters(self, self.options)
+        self._search: VariationalSearch | None = None
         self._val: Reader | None = None
         # A list keeps the GAPA, and so a second name for the backbone, out of the state dict.
         self._bound: list[GAPA] = []
@@ -93,21 +82,17 @@ class GAPAModule(FrozenBackboneModule):
     @property
     def gapa(self) -> GAPA:
         """The backbone with its best calibration so far. It can be saved, and loaded with `gl.load`."""
-        if not self._bound:
-            self._bound = [GAPA(self.network, self._calibration())]
-        return self._bound[0]
-
-    def forward(self, *args: Any, **kwargs: Any) -> Prediction:
-        return self.gapa(*args, **kwargs)
-
-    def _calibration(self) -> Calibration:
         if self._search is None or self._search.calibration is None:
             raise GAPAError("This GAPAModule is not fitted. Fit it, or pass ckpt_path with its checkpoint.")
-        return self._search.calibration
+        self._bound = self._bound or [GAPA(self.network, self._search.calibration)]
+        return self._bound[0]
 
-    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> "GAPAModule":
+    def forward(self, *args: Any, **kwargs: Any) -> AnyPrediction:
+        """The prediction for what the backbone takes."""
+        return self.gapa(*args, **kwargs)
+
+    def _before_move(self) -> None:
         self._bound = []
-        return super()._apply(fn, recurse)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         backbone, trainer = self.read_backbone(), self.trainer
@@ -122,7 +107,7 @@ class GAPAModule(FrozenBackboneModule):
         self._val = validation_reader(trainer, self.unpacker)
         if self._search is None:
             train = training_reader(trainer, self.unpacker, self._total_steps)
-            self._search = Search.start(backbone, train, self._val, self.options)
+            self._search = VariationalSearch.start(backbone, train, self._val, self.options)
         else:
             self._search, self._bound = self._search.resumed(backbone, self._val, self.options), []
             if trainer.ckpt_path is None:
@@ -202,4 +187,4 @@ class GAPAModule(FrozenBackboneModule):
         return None if self._search is None else self._search.state()
 
     def restore_fitted_state(self, state: dict[str, Any]) -> None:
-        self._search, self._bound = Search.from_state(state, torch.device("cpu")), []
+        self._search, self._bound = VariationalSearch.from_state(state, torch.device("cpu")), []

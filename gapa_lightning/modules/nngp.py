@@ -7,45 +7,55 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from gapa_lightning.batches import Reader
-from gapa_lightning.callbacks.writer import PredictionWriter
+from gapa_lightning.calibration.noise import LawName
+from gapa_lightning.calibration.prediction import AnyPrediction
+from gapa_lightning.compat.lightning import callbacks_of, has_validation
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.loading.reader import Reader
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.nngp.fitted import restored
 from gapa_lightning.nngp.kernel import NNGPKernel
 from gapa_lightning.nngp.memory import budget, check_memory
 from gapa_lightning.nngp.model import NNGP
-from gapa_lightning.prediction import Prediction
-from gapa_lightning.trainer.data import (
-    check_strategy,
-    has_validation,
-    ranks_of,
-    training_reader,
-    validation_reader,
-)
+from gapa_lightning.trainer.data import check_strategy, ranks_of, training_reader, validation_reader
 
 # No machine factorises this many rows, so the check of memory ends an endless stream before this does.
 STREAM_BATCHES = 10**9
 
 
 class NNGPModule(PredictorModule):
-    """The exact GP of an infinitely wide network. `fit` takes one step, and `nngp` holds the result.
+    """The exact GP of an infinitely wide network. `fit` takes one step, and `module.nngp` holds the result.
 
-    Inside the Trainer's loops the matrix is shared between the ranks. Outside them a process works alone.
+    Float targets mean regression, and integer targets classes. Calling the module on `(batch, ...)` gives a
+    `Prediction`. Inside the Trainer's loops the matrix is shared between the ranks. Outside them a process
+    works alone.
 
     Args:
-        depth: Hidden layers. Like each of the three variances, it is chosen from the data if left out.
-        activation: "relu", "erf", "tanh", "gelu", or in Python any function of each value of a tensor.
-        weight_variance: σ_w².
-        bias_variance: σ_b².
-        noise_variance: Of the standardised targets, or of `one_hot - 1 / classes`.
-        ntk: Use the neural tangent kernel.
-        table: Use the table also for ReLU and erf, which have closed forms.
-        criterion: Choose by marginal "likelihood", or on "validation" rows.
+        depth: Number of hidden layers. With 0 the kernel is linear. By default chosen from the data.
+        activation: "relu", "erf", "tanh", "gelu", or in Python any elementwise function of a tensor.
+        weight_variance: σ_w². The network's weights are N(0, σ_w² / inputs). By default chosen from the data.
+        bias_variance: σ_b². Its biases are N(0, σ_b²). By default chosen from the data.
+        ntk: Use the neural tangent kernel, which describes the network after training by gradient descent.
+        table: Compute the activation's expectation by numerical integration even for ReLU and erf, which
+            have closed forms. It serves to check one against the other.
+        noise_variance: Variance of the noise on the targets, after any scaling. By default chosen.
+        criterion: How values that were left out are chosen: by the marginal "likelihood" of the training
+            rows, or by the loss on "validation" rows.
         noise: With validation data, "learned" fits the size and shape of a regression's residuals.
             "gaussian" keeps the GP's own distribution.
-        scaling: Standardise the "columns" of the inputs or each of their "rows", and regression targets with
-            either. "auto" takes rows for images and columns for tables.
+        scaling: Standardise the "columns" of the inputs, each of their "rows", or "none". Regression
+            targets are standardised with either. "auto" takes rows for images and columns for tables.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> from gapa_lightning.datamodules import ToyDataModule
+        >>> from lightning.pytorch import Trainer
+        >>> quiet = dict(accelerator="cpu", enable_progress_bar=False, enable_model_summary=False)
+        >>> module = gl.NNGPModule(depth=2, weight_variance=2.0, bias_variance=1.0)
+        >>> Trainer(max_epochs=1, **quiet).fit(module, ToyDataModule())
+        >>> module(torch.zeros(5, 1)).std.shape
+        torch.Size([5, 1])
     """
 
     def __init__(
@@ -59,7 +69,7 @@ class NNGPModule(PredictorModule):
         ntk: bool = False,
         table: bool = False,
         criterion: Literal["likelihood", "validation"] = "likelihood",
-        noise: Literal["learned", "gaussian"] = "learned",
+        noise: LawName = "learned",
         scaling: Literal["auto", "columns", "rows", "none"] = "auto",
     ) -> None:
         super().__init__()
@@ -77,12 +87,12 @@ class NNGPModule(PredictorModule):
         # Code is never stored.
         self.save_hyperparameters(ignore=["activation"] if callable(activation) else None)
 
-    def forward(self, x: Tensor) -> Prediction:
+    def forward(self, x: Tensor) -> AnyPrediction:
         return self.nngp.to(self.device)(x)
 
     def setup(self, stage: str) -> None:
         check_strategy(self.trainer)
-        callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+        callbacks = callbacks_of(self.trainer)
         if not any(isinstance(callback, _Lockstep) for callback in callbacks):
             # It must come first, since another callback may wait for all ranks when a loop ends.
             callbacks.insert(0, _Lockstep())
@@ -138,15 +148,6 @@ class NNGPModule(PredictorModule):
         order = places.argsort()
         return x[order].to(self.device), y[order].to(self.device)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD([self.anchor], lr=0)
-
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        return 0 * self.anchor
-
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self.trainer.should_stop = True
-
     # The fitted GP travels in the state dict: to checkpoints, and to the parent process after ddp_spawn.
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -173,9 +174,9 @@ class _Lockstep(Callback):
             return
         while pl_module.nngp.sharded and pl_module.nngp.serve():
             # After each batch the busy ranks hand their rows to the writers, which wait for all ranks too.
-            for callback in trainer.callbacks:  # type: ignore[attr-defined]
-                if trainer.predicting and isinstance(callback, PredictionWriter):
-                    callback._exchange(trainer, None)
+            for callback in callbacks_of(trainer):
+                if trainer.predicting and hasattr(callback, "_on_idle_batch"):
+                    callback._on_idle_batch(trainer)
         pl_module.nngp.sharded = False
 
     on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _start

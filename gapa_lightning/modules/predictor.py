@@ -1,18 +1,21 @@
 """The validation, test and predict loops of every module whose `forward` returns a prediction."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from gapa_lightning.prediction import Prediction
+from gapa_lightning.calibration.prediction import AnyPrediction, Prediction
+from gapa_lightning.loading.unpacking import Inputs, Unpacker
 from gapa_lightning.trainer.scores import Scoreboard
-from gapa_lightning.unpacking import Inputs, Unpacker
 
 
 class PredictorModule(LightningModule):
     """Logs `val_*` and `test_*` metrics. `test_step` hands its prediction and target to the callbacks."""
+
+    __call__: Callable[..., AnyPrediction]
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,6 +28,14 @@ class PredictorModule(LightningModule):
     @property
     def unpacker(self) -> Unpacker:
         return Unpacker(self, None)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD([self.anchor], lr=0)
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        """A module that is fitted when training starts takes one empty step."""
+        self.trainer.should_stop = True
+        return 0 * self.anchor
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         # Nothing is fitted yet when Lightning runs its sanity check.

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.linalg import solve_triangular
 
-from gapa_lightning.ranks import Ranks
+from gapa_lightning.loading.ranks import Ranks
 
 # Matrix products reach full speed at about this height.
 STRIP = 512

@@ -1,28 +1,24 @@
 """The stored form of a fitted NNGP. It grows with the rows, not with their square: the factor is left out."""
 
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from gapa_lightning.calibration.fitted import Calibration
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.nngp.activations import find_activation
-from gapa_lightning.nngp.calibration import Calibration
 from gapa_lightning.nngp.network import Network
 from gapa_lightning.nngp.posterior import Solution
 from gapa_lightning.nngp.scaling import Scalers
 from gapa_lightning.nngp.table import Function
-from gapa_lightning.records import Record
-from gapa_lightning.storage import check_version
-
-FORMAT_VERSION = 1
-STAMP = {"kind": "nngp", "version": FORMAT_VERSION}
+from gapa_lightning.storage.formats import nngp_with_shared_calibration, stamp, upgraded
+from gapa_lightning.storage.records import Record
 
 
-@dataclass(frozen=True, eq=False)
-class Settings(Record):
+class Settings(Record, schema="settings"):
     """A kernel as plain values. Code is never stored, so the user's own activation leaves a fingerprint."""
 
     depth: int
@@ -36,10 +32,8 @@ class Settings(Record):
     @classmethod
     def of(cls, network: Network, table: bool) -> "Settings":
         variances = float(network.weight_variance), float(network.bias_variance)
-        activation = network.activation
-        return cls(
-            network.depth, activation.name, *variances, network.ntk, table, _fingerprint(activation.function)
-        )
+        activation, fingerprint = network.activation, _fingerprint(network.activation.function)
+        return cls(network.depth, activation.name, *variances, network.ntk, table, fingerprint)
 
     def network(self, function: Function) -> Network:
         """`function` is used only where the activation has no name."""
@@ -56,8 +50,7 @@ def _fingerprint(function: Function) -> list[float]:
     return function(torch.linspace(-2, 2, 12, dtype=torch.float64).sinh() * 2).tolist()
 
 
-@dataclass(frozen=True, eq=False)
-class Fitted(Record):
+class Fitted(Record, schema="nngp"):
     """`inputs` are the training rows as they were given."""
 
     settings: Settings
@@ -66,14 +59,22 @@ class Fitted(Record):
     solution: Solution
     calibration: Calibration | None = None
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if isinstance(old := state["calibration"], PickledCalibration):
+            parts = {"scalers": state["scalers"].state(), "solution": state["solution"].state()}
+            new = nngp_with_shared_calibration(parts | {"calibration": vars(old)})["calibration"]
+            state = state | {"calibration": Calibration.from_state(new)}
+        super().__setstate__(state)
+
+
+class PickledCalibration(SimpleNamespace):
+    """What a release's pickle of an NNGP holds in place of a `Calibration`."""
+
 
 def stored(fitted: Fitted | None) -> dict[str, Any]:
-    return {"gapa_lightning": dict(STAMP), "fitted": None if fitted is None else fitted.state()}
+    return stamp("nngp") | {"fitted": None if fitted is None else fitted.state()}
 
 
 def restored(content: Any, source: str) -> Fitted | None:
-    stamp = content.get("gapa_lightning", {}) if isinstance(content, dict) else {}
-    if stamp.get("kind") != STAMP["kind"]:
-        raise GAPAError(f"{source} does not hold an NNGP. Load it with the class that wrote it.")
-    check_version(stamp["version"], FORMAT_VERSION, source)
+    content = upgraded(content, "nngp", source, "does not hold an NNGP. Use the class that wrote it.")
     return None if content["fitted"] is None else Fitted.from_state(content["fitted"])

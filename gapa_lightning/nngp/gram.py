@@ -6,27 +6,27 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from gapa_lightning.nngp.angle_table import CELLS, AngleTable
 from gapa_lightning.nngp.network import SAME, Diagonal, Network
-from gapa_lightning.nngp.profile import CELLS, Profile
 
 # A CPU's tile and its temporaries stay in cache. A GPU needs more work for each launch.
 CPU_TILE, GPU_TILE = (128, 512), (512, 2048)
 
 
 @dataclass(frozen=True)
-class Rows:
+class PreparedRows:
     """Float64 inputs `(rows, features)`, with what the kernel needs of each."""
 
     x: Tensor
     diagonal: Diagonal
-    # Whether they all have the norm that the profile is for.
+    # Whether they all have the norm that the angle table is for.
     on_sphere: bool
 
     def __len__(self) -> int:
         return len(self.x)
 
-    def __getitem__(self, rows: slice) -> "Rows":
-        return Rows(self.x[rows], self.diagonal[..., rows], self.on_sphere)
+    def __getitem__(self, rows: slice) -> "PreparedRows":
+        return PreparedRows(self.x[rows], self.diagonal[..., rows], self.on_sphere)
 
 
 class Gram:
@@ -37,20 +37,20 @@ class Gram:
         self.mean_square = _mean_squares(x).median()
         self.rows = self.prepare(x)
 
-    def prepare(self, x: Tensor) -> Rows:
+    def prepare(self, x: Tensor) -> PreparedRows:
         squares = _mean_squares(x)
-        # Below this size the profile costs more than it saves.
+        # Below this size the angle table costs more than it saves.
         worthwhile = self.network.depth > 0 and len(x) ** 2 > 2 * CELLS
         if worthwhile and ((squares - self.mean_square).abs() < SAME * self.mean_square).all():
-            one = self.profile.diagonal
-            return Rows(x, Diagonal(one.stds.expand(-1, len(x)), one.value.expand(len(x))), True)
-        return Rows(x, self.network.diagonal(squares), False)
+            one = self.angle_table.diagonal
+            return PreparedRows(x, Diagonal(one.stds.expand(-1, len(x)), one.value.expand(len(x))), True)
+        return PreparedRows(x, self.network.diagonal(squares), False)
 
     @cached_property
-    def profile(self) -> Profile:
-        return Profile(self.network, self.mean_square)
+    def angle_table(self) -> AngleTable:
+        return AngleTable(self.network, self.mean_square)
 
-    def __call__(self, first: Rows, second: Rows) -> Tensor:
+    def __call__(self, first: PreparedRows, second: PreparedRows) -> Tensor:
         matrix = (first.x / first.x.shape[1]) @ second.x.T
         height, width = CPU_TILE if matrix.is_cpu else GPU_TILE
         for top in range(0, len(first), height):
@@ -58,7 +58,7 @@ class Gram:
                 down, across = slice(top, top + height), slice(left, left + width)
                 tile = matrix[down, across]
                 if first.on_sphere and second.on_sphere:
-                    tile.copy_(self.profile(tile))
+                    tile.copy_(self.angle_table(tile))
                 else:
                     diagonals = first.diagonal[..., down, None], second.diagonal[..., None, across]
                     tile.copy_(self.network.covariance(tile, *diagonals))

@@ -17,16 +17,25 @@ from gapa_lightning.nngp.table import Function
 class NNGPKernel(Kernel):
     """The covariance of the output of an infinitely wide, fully connected network with random weights.
 
-    Both variances are trainable parameters. The arithmetic is float64, and the result has the inputs' type.
+    It is a gpytorch kernel: rows `(n, features)` and `(m, features)` give a matrix `(n, m)`. Both variances
+    are trainable parameters. The arithmetic is float64, and the result has the inputs' type.
 
     Args:
-        depth: Hidden layers. With 0 the kernel is linear.
-        activation: "relu", "erf", "tanh", "gelu", or any function of each value of a tensor.
-        weight_variance: σ_w². Weights are N(0, σ_w² / inputs).
-        bias_variance: σ_b². Biases are N(0, σ_b²).
-        ntk: Give the neural tangent kernel instead.
-        table: Use the table also for ReLU and erf, which have closed forms.
+        depth: Number of hidden layers. With 0 the kernel is linear.
+        activation: "relu", "erf", "tanh", "gelu", or in Python any elementwise function of a tensor.
+        weight_variance: σ_w². The network's weights are N(0, σ_w² / inputs).
+        bias_variance: σ_b². Its biases are N(0, σ_b²).
+        ntk: Use the neural tangent kernel, which describes the network after training by gradient descent.
+        table: Compute the activation's expectation by numerical integration even for ReLU and erf, which
+            have closed forms. It serves to check one against the other.
         **kwargs: gpytorch's `batch_shape` and `active_dims`.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> kernel = gl.NNGPKernel(depth=2, weight_variance=2.0, bias_variance=0.0)
+        >>> kernel(torch.ones(1, 4), torch.ones(3, 4)).to_dense().tolist()
+        [[2.0, 2.0, 2.0]]
     """
 
     def __init__(

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.loading.ranks import Ranks
 from gapa_lightning.nngp.cholesky import STRIP
-from gapa_lightning.ranks import Ranks
 
 # Rows that are predicted together.
 CHUNK = 1024

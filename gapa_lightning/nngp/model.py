@@ -1,19 +1,20 @@
 """The exact GP of an infinitely wide network."""
 
-import dataclasses
-import hashlib
 import math
 import warnings
 from collections.abc import Collection
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self, cast, get_args
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gapa_lightning.conformal import is_reserved
-from gapa_lightning.errors import GAPAError, check_choice
-from gapa_lightning.nngp.calibration import calibrate
+from gapa_lightning.calibration.conformal import is_reserved
+from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS
+from gapa_lightning.calibration.noise import LAWS, LawName
+from gapa_lightning.calibration.prediction import AnyPrediction
+from gapa_lightning.errors import GAPAError, GAPAWarning, check_choice, check_device
+from gapa_lightning.loading.ranks import Ranks, digest
 from gapa_lightning.nngp.fitted import Fitted, Settings, restored, stored
 from gapa_lightning.nngp.gram import Gram
 from gapa_lightning.nngp.kernel import NNGPKernel
@@ -23,28 +24,43 @@ from gapa_lightning.nngp.predictor import Predictor
 from gapa_lightning.nngp.scaling import Mode, Scalers, finite_pair
 from gapa_lightning.nngp.selection import LADDERS, Pair, Problem, select, with_values
 from gapa_lightning.nngp.table import Function
-from gapa_lightning.prediction import Prediction
-from gapa_lightning.ranks import Ranks
-from gapa_lightning.storage import StrPath, atomic_write, read_torch_file
-
-FEWEST_VALIDATION_ROWS = 10
+from gapa_lightning.storage.files import StrPath, atomic_write, read_torch_file
 
 
 class NNGP:
-    """Exact regression and classification in float64, on the device of the training inputs.
+    """The exact GP of an infinitely wide network, without Lightning, for regression and classes.
+
+    It works in float64, on the device of the training inputs. After `fit`, calling it on `(batch, ...)` gives
+    a `Prediction` shaped like the targets, or `(batch, classes)`.
 
     Args:
-        kernel: It is never changed. Left out, it is a ReLU kernel whose depth and variances are chosen.
-        noise_variance: Of the targets as the GP sees them, after any scaling. Left out, it is chosen.
-        choose: Which of "depth", "weight_variance" and "bias_variance" to choose, starting from the kernel's.
-        criterion: Choose by marginal "likelihood", or on "validation" rows.
+        kernel: The kernel, which is never changed. By default a ReLU kernel whose depth and variances are
+            chosen from the data.
+        noise_variance: Variance of the noise on the targets, after any scaling. By default chosen.
+        choose: Which of "depth", "weight_variance" and "bias_variance" to choose from the data, starting
+            from the kernel's values. By default none, or all three where no kernel is given.
+        criterion: How values that were left out are chosen: by the marginal "likelihood" of the training
+            rows, or by the loss on "validation" rows.
         noise: With validation data, "learned" fits the size and shape of a regression's residuals.
             "gaussian" keeps the GP's own distribution.
-        scaling: Standardise the "columns" of the inputs or each of their "rows", and regression targets with
-            either. "auto" takes rows for images and columns for tables.
+        scaling: Standardise the "columns" of the inputs, each of their "rows", or "none". Regression
+            targets are standardised with either. "auto" takes rows for images and columns for tables.
         sharded: Share the matrix between the ranks of `torch.distributed`. They must then all call `fit`
             with the same data, and all call the GP, each with rows of its own.
-        progress: Show a bar during a long factorisation.
+        progress: Show a progress bar during a long factorisation.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> x = torch.randn(400, 2)
+        >>> y = x[:, 0] + 0.1 * torch.randn(400)
+        >>> gp = gl.NNGP(gl.NNGPKernel()).fit(x[:100], y[:100], validation=(x[100:300], y[100:300]))
+        >>> prediction, target = gp(x[300:]), y[300:]
+        >>> prediction.interval(0.9)[0].shape
+        torch.Size([100])
+        >>> gp.save("gp.pt")
+        >>> torch.allclose(gl.NNGP.load("gp.pt").mean(x[300:]), prediction.mean)
+        True
     """
 
     def __init__(
@@ -54,28 +70,27 @@ class NNGP:
         noise_variance: float | None = None,
         choose: Collection[str] | None = None,
         criterion: Literal["likelihood", "validation"] = "likelihood",
-        noise: Literal["learned", "gaussian"] = "learned",
+        noise: LawName = "learned",
         scaling: Mode = "none",
         sharded: bool = False,
         progress: bool = True,
     ) -> None:
         if kernel is not None and (not isinstance(kernel, NNGPKernel) or kernel.batch_shape):
-            raise GAPAError(
-                "NNGP takes one NNGPKernel with no batch shape. Use gpytorch's ExactGP for others."
-            )
+            raise GAPAError("NNGP takes one NNGPKernel with no batch shape. For others use an ExactGP.")
         if kernel is not None and kernel.active_dims is not None:
-            raise GAPAError(
-                "NNGP uses every column. Select them before fitting, instead of with active_dims."
-            )
+            raise GAPAError("NNGP uses every column. Select them before fitting, not with active_dims.")
         if noise_variance is not None and not 0 <= noise_variance < math.inf:
             raise GAPAError(f"noise_variance is {noise_variance}. Pass zero or a positive number.")
         if choose is None:
             choose = LADDERS if kernel is None else ()
         self.choose = [choose] if isinstance(choose, str) else list(choose)
         for name in self.choose:
-            check_choice("A name in choose", name, LADDERS)
+            if name not in LADDERS:
+                raise GAPAError(
+                    f"choose contains the unknown hyperparameter {name!r}. Choose from {', '.join(LADDERS)}."
+                )
         check_choice("criterion", criterion, ("likelihood", "validation"))
-        check_choice("noise", noise, ("learned", "gaussian"))
+        check_choice("noise", noise, list(LAWS))
         check_choice("scaling", scaling, get_args(Mode))
         self._kernel, self._noise_variance = NNGPKernel() if kernel is None else kernel, noise_variance
         self.criterion, self.noise, self.scaling = criterion, noise, scaling
@@ -84,9 +99,16 @@ class NNGP:
 
     @torch.no_grad()
     def fit(self, x: Any, y: Any, validation: tuple[Any, Any] | None = None) -> Self:
-        """Condition on inputs `(rows, ...)` and float targets `(rows, ...)` or integer classes `(rows,)`.
+        """Condition the GP on training data, given as tensors or numpy arrays.
 
-        `validation=(x, y)` adds class probabilities, learned noise, conformal prediction and `novelty`.
+        Args:
+            x: Inputs `(rows, ...)`.
+            y: Float targets `(rows, ...)`, or integer classes `(rows,)`.
+            validation: A pair `(x, y)` of other rows. It adds class probabilities, learned noise, conformal
+                prediction and `novelty`.
+
+        Returns:
+            This GP.
         """
         ranks, self._predictor = self._ranks(), None
         x, y, validation = self._agreed(ranks, x, y, validation)
@@ -105,45 +127,42 @@ class NNGP:
         fitted = Fitted(Settings.of(gram.network, self._kernel.table), scalers, x.clone(), solution)
         predictor = Predictor(fitted, gram.network, gram, factor)
         if validation is not None:
-            plain = predictor.plain(scalers.inputs(validation[0]), ranks, self.progress)
-            calibration = calibrate(plain, validation[1], self.noise == "learned")
-            predictor.fitted = dataclasses.replace(fitted, calibration=calibration)
+            predictor.calibrate(*validation, self.noise, ranks, self.progress)
         if ranks.rank == 0:
-            _report_doubts(predictor.fitted, targets)
+            _report_doubts(fitted, targets, validation is not None and self.noise != "gaussian")
         self._predictor = predictor
         return self
 
     def _agreed(self, ranks: Ranks, *data: Any) -> tuple[Tensor, Tensor, Pair | None]:
         checked = []
 
-        def digest() -> str:
+        def check() -> str:
             checked.append(self._checked(*data))
             x, y, validation = checked[0]
-            return _digest(x, y, *(validation or ())) if ranks.size > 1 else ""
+            return digest([x, y, *(validation or ())]) if ranks.size > 1 else ""
 
-        if len(set(ranks.gather(digest))) > 1:
+        if len(set(ranks.gather(check))) > 1:
             raise GAPAError("The ranks were given different data. Pass all of the rows to every rank.")
         return checked[0]
 
     def _checked(self, x: Any, y: Any, validation: Any) -> tuple[Tensor, Tensor, Pair | None]:
         x, y = finite_pair(x, y, "training", 2)
-        if x.device.type == "mps":
-            raise GAPAError("The NNGP needs float64, which Apple's GPUs lack. Use the CPU.")
+        check_device(x.device.type)
         if validation is None:
             if self.criterion == "validation":
                 raise GAPAError('There is no validation data to choose on. Add some, or use "likelihood".')
             return x, y, None
         if not isinstance(validation, tuple | list) or len(validation) != 2:
             raise GAPAError("validation is not a pair. Pass validation=(inputs, targets).")
-        x_val, y_val = finite_pair(validation[0], validation[1], "validation", FEWEST_VALIDATION_ROWS)
+        x_val, y_val = finite_pair(validation[0], validation[1], "validation", MIN_VALIDATION_ROWS)
         return x, y, (x_val.to(x.device), y_val.to(x.device))
 
-    def __call__(self, x: Any) -> Prediction:
+    def __call__(self, x: Any) -> AnyPrediction:
         """A `RegressionPrediction`, or a `ClassPrediction` whose mean holds the classes' scores."""
-        return self._fitted.predict(x, self._ranks(), self.progress)
+        return cast(AnyPrediction, self._fitted.predict(x, self._ranks(), self.progress))
 
     def mean(self, x: Any) -> Tensor:
-        """The prediction's mean alone. It needs no factor, so it is quick also after loading."""
+        """The prediction's mean alone, for inputs `(batch, ...)`. It is much quicker than a full call."""
         return self._fitted.mean(x)
 
     def serve(self) -> bool:
@@ -160,7 +179,7 @@ class NNGP:
 
     @property
     def noise_variance(self) -> float:
-        """As given or chosen, plus `added_noise`."""
+        """The noise variance as given or chosen, plus `added_noise`."""
         return self._fitted.fitted.solution.noise_variance
 
     @property
@@ -170,23 +189,24 @@ class NNGP:
 
     @property
     def log_marginal_likelihood(self) -> float:
-        """Of all training targets in their own units; for classes, of `one_hot - 1 / classes`."""
+        """The log density of all training targets in their units; for classes, of `one_hot - 1 / classes`."""
         fitted = self._fitted.fitted
         jacobian = len(fitted.inputs) * float(fitted.scalers.target_scale.log().sum())
         return fitted.solution.log_marginal_likelihood - jacobian
 
     def to(self, device: torch.device | str) -> Self:
+        """Move the fitted GP to `device`, and return it."""
         self._predictor = self._fitted.to(device)
         return self
 
     def save(self, path: StrPath) -> None:
-        """The file holds the training inputs, but not the factor."""
+        """Write the fitted GP to `path`. The file holds the training inputs, but not the Cholesky factor."""
         with atomic_write(path) as scratch, scratch.open("wb") as stream:
             torch.save(stored(self._fitted.fitted), stream)
 
     @classmethod
     def load(cls, path: StrPath, *, activation: Function | None = None) -> Self:
-        """A saved GP or an `NNGPModule` checkpoint. An `activation` of your own must be passed again."""
+        """Read a saved GP or an `NNGPModule` checkpoint. An `activation` of your own must be passed again."""
         content, gp = read_torch_file(path), cls(NNGPKernel(activation=activation or "relu"))
         if "state_dict" in content:
             content = content["state_dict"].get("_extra_state")
@@ -213,14 +233,7 @@ class NNGP:
         return Ranks(dist.get_rank(), dist.get_world_size()) if self.sharded else Ranks()
 
 
-def _digest(*tensors: Tensor) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def _report_doubts(fitted: Fitted, targets: Tensor) -> None:
+def _report_doubts(fitted: Fitted, targets: Tensor, rescaled: bool) -> None:
     solution = fitted.solution
     if solution.added_noise:
         warnings.warn(
@@ -228,7 +241,7 @@ def _report_doubts(fitted: Fitted, targets: Tensor) -> None:
             f"{solution.added_noise:.3g} was added to the noise variance.",
             stacklevel=4,
         )
-    if fitted.scalers.classes is not None or (fitted.calibration and fitted.calibration.noise):
+    if fitted.scalers.classes is not None or rescaled:
         return
     # If the model is right, yᵀ(K + σ²I)⁻¹y is χ² with one degree of freedom for each row.
     surprise = float((targets * solution.weights).mean(0).max())
@@ -237,5 +250,6 @@ def _report_doubts(fitted: Fitted, targets: Tensor) -> None:
             f"The training targets vary {math.sqrt(surprise):.3g} times as much as this GP expects, so its "
             'error bars are too narrow. Fit with validation data and noise="learned", or leave out '
             "noise_variance. Outputs with different levels of noise need a GP each.",
+            GAPAWarning,
             stacklevel=4,
         )

@@ -1,18 +1,17 @@
 """Exact GP regression with a zero mean. All ranks call these functions together, with the same arguments."""
 
 import math
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.loading.ranks import Ranks
 from gapa_lightning.nngp.cholesky import STRIP, Factor
 from gapa_lightning.nngp.gram import Gram
 from gapa_lightning.nngp.memory import CHUNK, budget, check_memory
-from gapa_lightning.ranks import Ranks
-from gapa_lightning.records import Record
+from gapa_lightning.storage.records import Record
 
 # As shares of the prior variance. A pivot below the first is rounding error.
 SMALLEST_PIVOT, FIRST_NOISE = 1e-13, 1e-10
@@ -21,8 +20,7 @@ SMALLEST_CONTRAST = 1e-11
 PROGRESS_DELAY_SECONDS = 5
 
 
-@dataclass(frozen=True, eq=False)
-class Solution(Record):
+class Solution(Record, schema="solution"):
     """`weights = (K + noise_variance I)⁻¹ y`, shaped `(rows, outputs)`."""
 
     weights: Tensor
@@ -45,9 +43,8 @@ def solve(gram: Gram, targets: Tensor, noise: float, ranks: Ranks, progress: boo
         used = max(10 * used, FIRST_NOISE * prior)
     weights = factor.solve(targets)
     normaliser = targets.shape[1] * (factor.log_determinant() + len(targets) * math.log(2 * math.pi))
-    return Solution(
-        weights, used, used - noise, -0.5 * (float((targets * weights).sum()) + normaliser)
-    ), factor
+    likelihood = -0.5 * (float((targets * weights).sum()) + normaliser)
+    return Solution(weights, used, used - noise, likelihood), factor
 
 
 def factorised(

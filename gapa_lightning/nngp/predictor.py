@@ -1,19 +1,26 @@
 """Predicting with a fitted GP, alone or with ranks that each bring rows of their own."""
 
+import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from gapa_lightning.calibration.conformal import is_reserved
+from gapa_lightning.calibration.fitted import fit_calibration
+from gapa_lightning.calibration.prediction import Prediction
+from gapa_lightning.calibration.tasks import ValidationRows
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.loading.ranks import Ranks
 from gapa_lightning.nngp.cholesky import Factor
 from gapa_lightning.nngp.fitted import Fitted
 from gapa_lightning.nngp.gram import Gram
 from gapa_lightning.nngp.network import Network
 from gapa_lightning.nngp.posterior import factorised, posterior_mean, posterior_moments
 from gapa_lightning.nngp.scaling import finite_rows
-from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
-from gapa_lightning.ranks import Ranks
+
+# An all-zero row with no bias and no noise would otherwise have no density.
+LEAST_VARIANCE = 1e-100
 
 
 class Predictor:
@@ -49,7 +56,23 @@ class Predictor:
             shares = ranks.gather(lambda: self._scaled(x).cpu())
             start = sum(len(share) for share in shares[: ranks.rank] if share is not None)
             plain = self._together(shares, ranks, progress)[start : start + len(shares[ranks.rank])]
-        return plain if self.fitted.calibration is None else self.fitted.calibration(plain)
+        if self.fitted.calibration is None:
+            return plain
+        layout, raw = self.fitted.scalers.layout, plain.epistemic
+        prediction = self.fitted.calibration.predict(layout, plain.mean, raw, _distance(plain))
+        # A class's score keeps the GP's own variance, since it is no logit.
+        own: Any = {"variance": plain.variance, "epistemic": raw} if layout.task.has_classes else {}
+        return dataclasses.replace(prediction, **own)
+
+    def calibrate(self, x: Tensor, y: Tensor, noise: str, ranks: Ranks, progress: bool) -> None:
+        """On validation rows that every rank has."""
+        scalers, plain = self.fitted.scalers, self.plain(self._scaled(x), ranks, progress)
+        layout, own_noise = scalers.layout, max(self.fitted.solution.noise_variance, LEAST_VARIANCE)
+        parts = (plain.mean, layout.targets(y, plain.mean), plain.epistemic, _distance(plain))
+        output, target, raw, distance = (part.reshape(len(x), -1) for part in parts)
+        rows = ValidationRows(output, target, raw, distance, own_noise * scalers.target_scale.square())
+        calibration = fit_calibration(layout, rows, is_reserved(torch.arange(len(x), device=x.device)), noise)
+        self.fitted = dataclasses.replace(self.fitted, calibration=calibration)
 
     def serve(self, ranks: Ranks, progress: bool) -> bool:
         """Answer one call of `predict` on other ranks, since every variance needs every rank's strips."""
@@ -60,13 +83,10 @@ class Predictor:
 
     def plain(self, inputs: Tensor, ranks: Ranks, progress: bool) -> Prediction:
         """The GP's own prediction, for scaled inputs that every rank has."""
-        scalers, solution = self.fitted.scalers, self.fitted.solution
-        mean, epistemic = posterior_moments(
-            self.gram, self._factor(ranks, progress), solution.weights, inputs
-        )
-        kind = RegressionPrediction if scalers.classes is None else ClassPrediction
-        # An all-zero row with no bias and no noise would otherwise have no density.
-        variance = (epistemic + solution.noise_variance).clamp_min(1e-100)
+        scalers, solution, factor = self.fitted.scalers, self.fitted.solution, self._factor(ranks, progress)
+        mean, epistemic = posterior_moments(self.gram, factor, solution.weights, inputs)
+        kind = scalers.layout.task.prediction_type
+        variance = (epistemic + solution.noise_variance).clamp_min(LEAST_VARIANCE)
         return kind(scalers.mean(mean), scalers.variance(variance), scalers.variance(epistemic))
 
     def _scaled(self, x: Any) -> Tensor:
@@ -87,3 +107,8 @@ class Predictor:
                 "noise_variance."
             )
         return self.factor
+
+
+def _distance(plain: Prediction) -> Tensor:
+    """The GP's variance grows away from the data. The outputs share a kernel, so the first stands for all."""
+    return plain.epistemic.reshape(len(plain.mean), plain.mean.shape[1:].numel())[:, 0].contiguous()

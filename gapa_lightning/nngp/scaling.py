@@ -1,6 +1,5 @@
 """From the user's inputs and targets to the float64 matrices that the GP sees, and back."""
 
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -8,15 +7,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gapa_lightning.calibration.layout import OutputLayout
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.records import Record
-from gapa_lightning.targets import aligned, class_labels
+from gapa_lightning.loading.targets import aligned, class_labels
+from gapa_lightning.storage.records import Record
 
 Mode = Literal["auto", "columns", "rows", "none"]
 
 
-@dataclass(frozen=True, eq=False)
-class Scalers(Record):
+class Scalers(Record, schema="scalers"):
     """Means and scales are `(features,)` and `(outputs,)`. `classes` is None for regression."""
 
     by_row: bool
@@ -43,6 +42,11 @@ class Scalers(Record):
                 "targets to floats for regression."
             )
         return cls(mode == "rows", *inputs, *_moments(y.new_zeros(1, highest + 1), False), [], highest + 1)
+
+    @property
+    def layout(self) -> OutputLayout:
+        shape = [self.classes] if self.classes else self.target_shape
+        return OutputLayout("classification" if self.classes else "regression", 1 + len(shape), shape, False)
 
     def inputs(self, x: Tensor) -> Tensor:
         """`(rows, features)`."""
@@ -82,7 +86,7 @@ class Scalers(Record):
         return self._shaped(variance[:, None] * self.target_scale.square())
 
     def _shaped(self, values: Tensor) -> Tensor:
-        return values if self.classes is not None else values.reshape(len(values), *self.target_shape)
+        return values.reshape(len(values), *self.layout.channel_shape)
 
 
 def _moments(columns: Tensor, measured: bool) -> tuple[Tensor, Tensor]:
@@ -96,9 +100,7 @@ def _moments(columns: Tensor, measured: bool) -> tuple[Tensor, Tensor]:
 def finite_rows(values: Any, what: str) -> Tensor:
     """A tensor or array with a row for each example."""
     try:
-        values = (
-            values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, None, ["C", "W"]))
-        )
+        values = values if torch.is_tensor(values) else torch.from_numpy(np.require(values, None, ["C", "W"]))
     except (TypeError, ValueError) as error:
         raise GAPAError(f"The {what} are not an array of numbers. Pass a tensor or a numpy array.") from error
     if values.ndim == 0:

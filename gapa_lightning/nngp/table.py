@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.errors import GAPAError, GAPAWarning
 
 Function = Callable[[Tensor], Tensor]
 
@@ -115,7 +115,7 @@ def _check_error(error: float, std: float) -> None:
     if error > USABLE:
         raise GAPAError(message)
     if error > ACCURATE:
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, GAPAWarning, stacklevel=2)
 
 
 def _chebyshev(count: int) -> tuple[Tensor, Tensor]:

@@ -13,40 +13,119 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
+from gapa_lightning.calibration.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.plots.outcomes import LEVEL, LEVELS, equal_bins, group_coverage, outcomes, share_bounds
-from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
 
 IDEAL: dict[str, Any] = {"color": "0.55", "linestyle": "--", "linewidth": 1}
 
 
 def plot_coverage(ax: Axes, prediction: Prediction, target: Tensor) -> None:
-    """The share of targets inside the intervals, or the prediction sets, against their level."""
+    """The share of targets inside the intervals, or the prediction sets, against their level.
+
+    Args:
+        ax: The matplotlib axes to draw on.
+        prediction: Predictions for labelled rows. All outputs are pooled.
+        target: Their targets: shaped like `prediction.mean`, or class indices.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> x = torch.randn(400, 2)
+        >>> y = x[:, 0] + 0.1 * torch.randn(400)
+        >>> gp = gl.NNGP(gl.NNGPKernel()).fit(x[:100], y[:100], validation=(x[100:300], y[100:300]))
+        >>> prediction, target = gp(x[300:]), y[300:]
+        >>> from gapa_lightning.plots import plot_coverage
+        >>> from matplotlib.figure import Figure
+        >>> ax = Figure().subplots()
+        >>> plot_coverage(ax, prediction, target)
+        >>> ax.get_xlabel()
+        'level'
+    """
     if isinstance(prediction, ClassPrediction):
         prediction._threshold(LEVELS[0])
     draw_coverage(ax, outcomes(prediction, target))
 
 
 def plot_error_against_spread(ax: Axes, prediction: RegressionPrediction, target: Tensor) -> None:
-    """The root mean square error against the predicted standard deviation, in bins of the latter."""
+    """The root mean square error against the predicted standard deviation, in bins of the latter.
+
+    Args:
+        ax: The matplotlib axes to draw on.
+        prediction: Predictions for labelled rows. All outputs are pooled.
+        target: Their targets: shaped like `prediction.mean`, or class indices.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> x = torch.randn(400, 2)
+        >>> y = x[:, 0] + 0.1 * torch.randn(400)
+        >>> gp = gl.NNGP(gl.NNGPKernel()).fit(x[:100], y[:100], validation=(x[100:300], y[100:300]))
+        >>> prediction, target = gp(x[300:]), y[300:]
+        >>> from gapa_lightning.plots import plot_error_against_spread
+        >>> from matplotlib.figure import Figure
+        >>> ax = Figure().subplots()
+        >>> plot_error_against_spread(ax, prediction, target)
+        >>> ax.get_xlabel()
+        'predicted standard deviation'
+    """
     if not isinstance(prediction, RegressionPrediction):
         raise GAPAError("Errors and spreads need a regression model. Use plot_reliability for a classifier.")
     draw_error_against_spread(ax, outcomes(prediction, target))
 
 
 def plot_reliability(ax: Axes, prediction: ClassPrediction, target: Tensor) -> None:
-    """Accuracy against the probability of the predicted class, in bins of the latter."""
+    """Accuracy against the probability of the predicted class, in bins of the latter.
+
+    Args:
+        ax: The matplotlib axes to draw on.
+        prediction: Predictions for labelled rows. All outputs are pooled.
+        target: Their targets: shaped like `prediction.mean`, or class indices.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> x = torch.randn(400, 2)
+        >>> y = (x[:, 0] + 0.3 * torch.randn(400) > 0).long()
+        >>> gp = gl.NNGP(gl.NNGPKernel()).fit(x[:100], y[:100], validation=(x[100:300], y[100:300]))
+        >>> prediction, target = gp(x[300:]), y[300:]
+        >>> from gapa_lightning.plots import plot_reliability
+        >>> from matplotlib.figure import Figure
+        >>> ax = Figure().subplots()
+        >>> plot_reliability(ax, prediction, target)
+        >>> ax.get_ylabel()
+        'share that is right'
+    """
     if not isinstance(prediction, ClassPrediction) or prediction._temperature is None:
         raise GAPAError("Reliability needs a classifier fitted with validation data. Try plot_coverage.")
     draw_reliability(ax, outcomes(prediction, target))
 
 
 def plot_group_coverage(ax: Axes, prediction: Prediction, target: Tensor, groups: Sequence[object]) -> None:
-    """The coverage of the 90% intervals or sets in each group. `groups` has a label for each example."""
+    """The coverage of the 90% intervals or sets in each group, with its margin for chance.
+
+    Args:
+        ax: The matplotlib axes to draw on.
+        prediction: Predictions for labelled rows. All outputs are pooled.
+        target: Their targets: shaped like `prediction.mean`, or class indices.
+        groups: A label for each example.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> x = torch.randn(400, 2)
+        >>> y = x[:, 0] + 0.1 * torch.randn(400)
+        >>> gp = gl.NNGP(gl.NNGPKernel()).fit(x[:100], y[:100], validation=(x[100:300], y[100:300]))
+        >>> prediction, target = gp(x[300:]), y[300:]
+        >>> from gapa_lightning.plots import plot_group_coverage
+        >>> from matplotlib.figure import Figure
+        >>> ax = Figure().subplots()
+        >>> plot_group_coverage(ax, prediction, target, ["north", "south"] * 50)
+        >>> [label.get_text() for label in ax.get_yticklabels()]
+        ['north', 'south']
+    """
     if len(groups) != len(target):
-        raise GAPAError(
-            f"There are {len(groups)} group labels for {len(target)} examples. Give one for each."
-        )
+        raise GAPAError(f"There are {len(groups)} group labels for {len(target)} examples. Give one each.")
     if isinstance(prediction, ClassPrediction):
         prediction._threshold(LEVEL)
     table = outcomes(prediction, target)
@@ -54,7 +133,26 @@ def plot_group_coverage(ax: Axes, prediction: Prediction, target: Tensor, groups
 
 
 def plot_novelty(ax: Axes, prediction: Prediction) -> None:
-    """The histogram of novelty, which is flat for inputs like the validation rows."""
+    """The histogram of novelty, which is flat for inputs like the validation rows.
+
+    Args:
+        ax: The matplotlib axes to draw on.
+        prediction: Predictions that have `novelty`. They need no targets.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> x = torch.randn(400, 2)
+        >>> y = x[:, 0] + 0.1 * torch.randn(400)
+        >>> gp = gl.NNGP(gl.NNGPKernel()).fit(x[:100], y[:100], validation=(x[100:300], y[100:300]))
+        >>> prediction, target = gp(x[300:]), y[300:]
+        >>> from gapa_lightning.plots import plot_novelty
+        >>> from matplotlib.figure import Figure
+        >>> ax = Figure().subplots()
+        >>> plot_novelty(ax, prediction)
+        >>> len(ax.patches)
+        10
+    """
     draw_novelty(ax, pd.DataFrame({"novelty": prediction.novelty.double().cpu().numpy()}))
 
 

@@ -9,9 +9,9 @@ import torch
 from scipy.stats import beta
 from torch import Tensor
 
+from gapa_lightning.calibration.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.prediction import ClassPrediction, Prediction, RegressionPrediction
-from gapa_lightning.targets import IGNORED, aligned
+from gapa_lightning.loading.targets import IGNORED, aligned
 
 LEVEL = 0.9
 LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, LEVEL, 0.95, 0.99)
@@ -30,9 +30,7 @@ def outcomes(prediction: Prediction, target: Tensor) -> pd.DataFrame:
         columns = _classes(prediction, target)
     examples = len(target)
     places = columns["target"].numel() // examples
-    table = pd.DataFrame(
-        {name: part.detach().cpu().double().flatten().numpy() for name, part in columns.items()}
-    )
+    table = pd.DataFrame({name: v.detach().cpu().double().flatten().numpy() for name, v in columns.items()})
     table["example"], table["place"] = np.divmod(np.arange(len(table)), places)
     if prediction._novelty is not None:
         table["novelty"] = prediction.novelty.double().cpu().numpy()[table["example"]]

@@ -5,10 +5,10 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from gapa_lightning.gapa.sampling import sample_keys
+from gapa_lightning.calibration.prediction import Prediction
+from gapa_lightning.loading.ranks import Ranks
+from gapa_lightning.loading.sampling import sample_keys
 from gapa_lightning.plots.outcomes import outcomes
-from gapa_lightning.prediction import Prediction, RegressionPrediction
-from gapa_lightning.ranks import Ranks
 
 SAMPLE_SIZE = 200_000
 LEAST_CERTAIN = 10
@@ -27,16 +27,12 @@ class Evidence:
     def add(self, prediction: Prediction, target: Tensor) -> None:
         table, shape = outcomes(prediction, target), prediction.mean.shape
         # DistributedSampler deals rows out in turn.
-        examples = (
-            torch.arange(self.examples, self.examples + len(target)) * self.ranks.size + self.ranks.rank
-        )
+        examples = (self.examples + torch.arange(len(target))) * self.ranks.size + self.ranks.rank
         self.examples, self.values = self.examples + len(target), self.values + len(table)
         if table.empty:
             return
         keys = sample_keys(examples, int(table["place"].max()) + 1).reshape(len(target), -1).numpy()
-        apart = (
-            isinstance(prediction, RegressionPrediction) and len(shape) == 2 and shape[1] <= SEPARATE_OUTPUTS
-        )
+        apart = "std" in table and len(shape) == 2 and shape[1] <= SEPARATE_OUTPUTS
         table = table.assign(
             key=keys[table["example"], table["place"]],
             example=examples.numpy()[table["example"]],

@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from scipy.stats import binom
 
-from gapa_lightning.datamodules.table.columns import Column
-from gapa_lightning.datamodules.table.datasets import Context
-from gapa_lightning.datamodules.table.summary import shown_value
 from gapa_lightning.plots.outcomes import LEVEL, equal_bins, group_coverage
+from gapa_lightning.tables.columns import Column
+from gapa_lightning.tables.datasets import Context
+from gapa_lightning.tables.summary import shown_value
 
 MOST_GROUPS = 8
 

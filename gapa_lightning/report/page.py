@@ -12,11 +12,11 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from gapa_lightning.datamodules.table.cells import as_text
-from gapa_lightning.datamodules.table.datasets import Context
 from gapa_lightning.plots import checks
 from gapa_lightning.report.groups import groupings
 from gapa_lightning.report.verdict import Finding, against_baseline, judge, overall
+from gapa_lightning.tables.cells import as_text
+from gapa_lightning.tables.datasets import Context
 
 SCORES = {
     "accuracy": ("Accuracy", "higher is better"),
@@ -119,16 +119,13 @@ class Page:
             )
             text = f"The root mean square error is {_figure(error)}; the targets vary by {_figure(spread)}."
             findings.append(Finding("note", text))
-        plots = [
-            _picture(title, caption, draw, table) for needs, title, draw, caption in PLOTS if needs in table
-        ]
+        plots = [_picture(title, text, draw, table) for needs, title, draw, text in PLOTS if needs in table]
         groups = [
             _picture(g.name, "", checks.draw_group_coverage, g.groups, 0.8 + 0.24 * len(g.groups))
             for g in found[:SHOWN_GROUPINGS]
         ]
-        return Section(
-            name, findings, plots, groups, self._listed(least_certain[least_certain["output"] == output])
-        )
+        listed = self._listed(least_certain[least_certain["output"] == output])
+        return Section(name, findings, plots, groups, listed)
 
     def _listed(self, table: pd.DataFrame) -> pd.DataFrame:
         """The least certain outcomes as text, beside the user's own cells."""
@@ -144,9 +141,7 @@ class Page:
         elif "confidence" in table:
             classes = context.encoding.classes if context else None
             for name, title in (("target", "actual"), ("chosen", "predicted")):
-                columns.append(
-                    (title, [classes[code] if classes else code for code in table[name].astype(int)])
-                )
+                columns.append((title, [classes[i] if classes else i for i in table[name].astype(int)]))
             columns.append(("probability", table["confidence"].map("{:.1%}".format)))
         if "novelty" in table:
             columns.append(("novelty", table["novelty"].map("{:.2f}".format)))

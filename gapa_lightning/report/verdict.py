@@ -47,9 +47,7 @@ def judge(table: pd.DataFrame, groupings: list[Grouping], set_aside: float) -> l
         if "covered" not in table:
             findings.append(Finding("note", "There were too few validation rows for 90% prediction sets."))
     if not findings:
-        return [
-            Finding("unknown", "The model was fitted without validation data, so it has no probabilities.")
-        ]
+        return [Finding("unknown", "The fit had no validation data, so there are no probabilities.")]
     if findings[0].grade != "bad" and examples == len(table):
         findings += _weak_groups(groupings)
     if "novelty" in table:

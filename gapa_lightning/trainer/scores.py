@@ -6,24 +6,21 @@ from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
-from gapa_lightning.batches import real_rows
-from gapa_lightning.metrics import CQM, CRPS, ECE, NLL, Accuracy, Brier, Coverage, IntervalWidth
-from gapa_lightning.prediction import ClassPrediction, Prediction
+from gapa_lightning.calibration.prediction import Prediction
+from gapa_lightning.calibration.tasks import task_of
+from gapa_lightning.loading.reader import real_rows
+from gapa_lightning.metrics import LOGGED
 from gapa_lightning.trainer.data import flattened, ranks_of
 
 
 def metrics_for(prediction: Prediction) -> dict[str, Metric]:
     """Whatever the prediction can be scored by. A name that ends in `_constant` is for its baseline."""
-    kinds: dict[str, type[Metric]]
-    kinds = {"nll": NLL, "crps": CRPS, "cqm": CQM, "coverage90": Coverage, "width90": IntervalWidth}
-    shared: dict[str, type[Metric]] = {}
-    if isinstance(prediction, ClassPrediction):
-        shared = {"accuracy": Accuracy}
-        kinds = {} if prediction._temperature is None else {"nll": NLL, "brier": Brier, "ece": ECE}
-    if prediction._constant is not None:
-        kinds |= {f"{name}_constant": kind for name, kind in kinds.items()}
-    metrics = {name: kind(sync_on_compute=False) for name, kind in (shared | kinds).items()}
-    return {name: metric.to(prediction.mean.device) for name, metric in metrics.items()}
+    task = task_of(prediction)
+    kinds = {"accuracy": LOGGED["accuracy"]} if task.has_classes else {}
+    if getattr(prediction, "_temperature", True) is not None:
+        for suffix in ("",) if prediction._constant is None else ("", "_constant"):
+            kinds |= {name + suffix: LOGGED[name] for name in task.metrics}
+    return {name: kind(sync_on_compute=False).to(prediction.mean.device) for name, kind in kinds.items()}
 
 
 def without_repeats(
@@ -62,9 +59,7 @@ class Scoreboard:
                     if (total := merged.setdefault(index, {}).setdefault(name, metric)) is not metric:
                         total.merge_state(metric)
         self.metrics = {}
-        return {
-            index: {n: float(m.compute()) for n, m in metrics.items()} for index, metrics in merged.items()
-        }
+        return {index: {n: float(m.compute()) for n, m in merged[index].items()} for index in merged}
 
     def log(self, module: LightningModule, prefix: str) -> None:
         scores = self.compute(module)

@@ -13,12 +13,12 @@ from matplotlib.figure import Figure
 
 import gapa_lightning as gl
 from gapa_lightning import plots
+from gapa_lightning.calibration.conformal import Conformal
 from gapa_lightning.callbacks import ReportWriter
-from gapa_lightning.conformal import Conformal
 from gapa_lightning.datamodules import TableDataModule
+from gapa_lightning.loading.ranks import Ranks
 from gapa_lightning.metrics import NLL, Coverage
 from gapa_lightning.plots.outcomes import outcomes
-from gapa_lightning.ranks import Ranks
 from gapa_lightning.report import evidence
 from gapa_lightning.report.groups import groupings
 from gapa_lightning.report.verdict import judge, overall

@@ -6,7 +6,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch.utils.data import DataLoader, DistributedSampler
 
 from gapa_lightning.datamodules import ToyDataModule
-from gapa_lightning.datamodules.base import Rows
+from gapa_lightning.datamodules.base import TensorRows
 from gapa_lightning.errors import GAPAError
 
 
@@ -32,7 +32,7 @@ def test_evaluation_loaders_keep_the_order_also_after_pickling(stage, split):
 
 
 def test_batches_are_not_fetched_row_by_row(monkeypatch):
-    monkeypatch.delattr(Rows, "__getitem__")
+    monkeypatch.delattr(TensorRows, "__getitem__")
     assert len(joined(ToyDataModule().val_dataloader())[0]) == 500
 
 

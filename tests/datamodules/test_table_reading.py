@@ -11,7 +11,7 @@ import torch
 
 from gapa_lightning import GAPAError
 from gapa_lightning.datamodules import TableDataModule
-from gapa_lightning.datamodules.table import files
+from gapa_lightning.tables import files
 from tests.tables import all_rows, houses, read, saved, tensors
 
 TABLE = houses()

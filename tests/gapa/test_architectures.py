@@ -37,7 +37,7 @@ def dense_variance(gapa, inputs, last_only=False):
         jacobians = torch.autograd.functional.jacobian(
             nudged, tuple(map(torch.zeros_like, seen)), vectorize=last_only
         )
-        parts = zip(jacobians[-last_only:], seen[-last_only:], gapa._calibration.posterior.gps, strict=True)
+        parts = zip(jacobians[-last_only:], seen[-last_only:], gapa._fitted.posterior.gps, strict=True)
         rows.append(
             sum((j.square() * neuron_variances(gps, h)).flatten(-h.ndim).sum(-1) for j, h, gps in parts)
         )
@@ -278,7 +278,7 @@ def test_a_prediction_runs_no_operator_that_would_wait_for_a_gpu(kind):
         train, val = loaders(model)
         train.dataset.tensors[0][0] = 1e5
         gapa, inputs = gl.fit(model, train, val), [torch.randn(4, 3)]
-        assert len(gapa._calibration.posterior.tables[0].direct)
+        assert len(gapa._fitted.posterior.tables[0].direct)
     else:
         model = kind().double().eval()
         gapa, inputs = gl.fit(model, batches(model, 2), batches(model, 2), noise="gaussian"), model.inputs(4)

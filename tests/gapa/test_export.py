@@ -61,7 +61,7 @@ def test_the_program_and_its_onnx_file_predict_as_gapa_does_for_any_batch_size(m
     graph = onnx.load("gapa.onnx").graph
     widths = {value.name: value.type.tensor_type.shape.dim[-1:] for value in graph.value_info}
     expanded = [axis.dim_value for n in graph.node if n.op_type == "Expand" for axis in widths[n.output[0]]]
-    assert max(expanded, default=0) < min(len(t.below) for t in gapa._calibration.posterior.tables)
+    assert max(expanded, default=0) < min(len(t.below) for t in gapa._fitted.posterior.tables)
     np.save("x.npy", x.numpy())
     subprocess.run([sys.executable, "-c", RUNTIME], check=True)
     loaded = torch.export.load("gapa.pt2").module()

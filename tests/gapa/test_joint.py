@@ -3,7 +3,7 @@ import torch
 
 import gapa_lightning as gl
 from gapa_lightning.datamodules import ToyDataModule
-from gapa_lightning.gapa.joint import store_vectors
+from gapa_lightning.gapa.distance import store_vectors
 from gapa_lightning.metrics import UnfamiliarAUROC
 from tests.support import loader, mlp
 
@@ -31,7 +31,7 @@ def test_the_toys_band_widens_in_the_gap_and_far_outside(method, few_steps):
 def test_novelty_is_uniform_on_familiar_rows_and_finds_broken_correlations():
     x = torch.randn(5000, 2) @ torch.randn(2, 6) + 0.1 * torch.randn(5000, 6)
     gapa, real = fitted(mlp(inputs=6), x[:2000], x[2000:4000], stored_vectors=50), x[4000:]
-    assert len(gapa._calibration.posterior.stored.vectors) == 50
+    assert len(gapa._fitted.posterior.stored.vectors) == 50
     levels = torch.tensor([0.25, 0.5, 0.95])
     assert ((gapa(real).novelty[:, None] <= levels).float().mean(0) - levels).abs().max() < 0.05
     metric = UnfamiliarAUROC()

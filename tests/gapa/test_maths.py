@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 import gapa_lightning as gl
+from gapa_lightning.calibration.weights import DEGREES, fit_variance_weights, student_nll
 from gapa_lightning.gapa.neurons import NeuronGPs, empirical_gps
 from gapa_lightning.gapa.propagation import exact_variance
-from gapa_lightning.gapa.sampling import Sample, sample_keys
-from gapa_lightning.gapa.table import VarianceTable
+from gapa_lightning.gapa.variance_table import VarianceTable
 from gapa_lightning.gapa.variational import VariationalGPs
-from gapa_lightning.scales import DEGREES, fit_variance_weights, student_nll
+from gapa_lightning.loading.sampling import Sample, sample_keys
 from tests.support import PAPER, gpytorch_variance, loader, loaders, mlp, neuron_variances, noisy, traced
 
 
@@ -23,7 +23,7 @@ def gps_of(h, points=20):
 
 
 def untabulated(gapa, x):
-    posterior, seen = gapa._calibration.posterior, traced(gapa, x)
+    posterior, seen = gapa._fitted.posterior, traced(gapa, x)
     sites = posterior.plan.sites
     variances = [
         neuron_variances(gps, seen.pre(site)) for gps, site in zip(posterior.gps, sites, strict=True)
@@ -35,7 +35,7 @@ def test_the_empirical_kernel_is_the_papers():
     model = mlp(activation=nn.ReLU).double()
     x, y = noisy(model, 191)
     x = 6 * x
-    gps = gl.fit(model, loader(x, y), loaders(model)[1], **PAPER)._calibration.posterior.gps[0]
+    gps = gl.fit(model, loader(x, y), loaders(model)[1], **PAPER)._fitted.posterior.gps[0]
     h = model[0](x).detach().numpy()
     inducing = np.quantile(h, np.arange(20) / 19, axis=0).T
     np.testing.assert_allclose(gps.inducing, inducing, rtol=1e-12)
@@ -50,7 +50,7 @@ def test_the_empirical_kernel_is_the_papers():
 def test_the_papers_variance_matches_a_dense_jacobian_with_gpytorch(outputs):
     model = mlp(outputs=outputs).double()
     gapa = gl.fit(model, *loaders(model), **PAPER)
-    gps, x = gapa._calibration.posterior.gps[0], 2 * torch.randn(15, 3).double()
+    gps, x = gapa._fitted.posterior.gps[0], 2 * torch.randn(15, 3).double()
     h = model[0](x).detach()
     v = [
         gpytorch_variance(gps.inducing[d], gps.lengthscale[d], gps.signal[d], gps.noise, h[:, d])
@@ -66,7 +66,7 @@ def test_propagation_matches_the_layer_by_layer_rules(layers):
     model = mlp(outputs=2).double()
     gapa = gl.fit(model, *loaders(model), **PAPER | {"layers": layers})
     places = {"first": [1], "all": [1, 3]}.get(str(layers), [3])
-    gps = dict(zip(places, gapa._calibration.posterior.gps, strict=True))
+    gps = dict(zip(places, gapa._fitted.posterior.gps, strict=True))
     x = h = torch.randn(9, 3).double()
     covariance = torch.zeros(9, 3, 3).double()
     for place, layer in enumerate(model):
@@ -86,8 +86,8 @@ def test_tabulating_changes_the_variance_by_under_a_thousandth(method):
     model = mlp()
     gapa = gl.fit(model, *loaders(model), method=method, **PAPER)
     x = torch.randn(3000, 3) * torch.logspace(-1, 1.5, 3000)[:, None]
-    head = gapa._calibration.head
-    expected = head.constant + head.propagated * untabulated(gapa, x)
+    head = gapa._fitted.calibration
+    expected = head.constant + head.raw_weight * untabulated(gapa, x)
     assert (gapa(x).epistemic / gapa(x).variance).median() > 0.3
     torch.testing.assert_close(gapa(x).variance.double(), expected, rtol=1e-3, atol=0)
 
@@ -204,7 +204,7 @@ def test_the_extremes_are_exact_although_the_quantiles_come_from_a_sample():
     model = mlp()
     x, y = noisy(model, 40_000)
     gapa = gl.fit(model, list(zip(x.split(4000), y.split(4000), strict=True)), loaders(model)[1], **PAPER)
-    gps, h = gapa._calibration.posterior.gps[0], model[0](x).detach()
+    gps, h = gapa._fitted.posterior.gps[0], model[0](x).detach()
     torch.testing.assert_close(gps.inducing[:, [0, -1]].float(), torch.stack(h.aminmax(dim=0), 1))
     levels = (h[:, :, None] <= gps.inducing).float().mean(0)
     assert (levels - torch.linspace(0, 1, 20)).abs().max() < 0.02

@@ -87,7 +87,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does():
 def test_a_later_fit_is_calibrated_on_its_own_validation_data_even_if_training_gains_nothing(
     resume, monkeypatch
 ):
-    monkeypatch.setattr("gapa_lightning.gapa.search._is_better", lambda *_: False)
+    monkeypatch.setattr("gapa_lightning.gapa.variational_search._is_better", lambda *_: False)
     net = mlp()
     (train, val), module = loaders(net), gl.GAPAModule(net, steps=2)
     path = fitted(module, (train, val)).checkpoint_callback.best_model_path
@@ -110,10 +110,10 @@ def test_it_stops_after_its_patience_and_keeps_the_best_gps(monkeypatch):
     scores, seen = iter([5, 4, 3, 4, 3.5, 4]), []
 
     def scripted(task, rows, robust):
-        seen.append(rows.propagated)
+        seen.append(rows.raw)
         return torch.full((9,), float(next(scores)))
 
-    monkeypatch.setattr("gapa_lightning.gapa.search.validation_nll", scripted)
+    monkeypatch.setattr("gapa_lightning.gapa.variational_search.validation_nll", scripted)
     net = mlp()
     data, module = loaders(net), gl.GAPAModule(net, patience=3)
     assert fitted(module, data, enable_checkpointing=False).global_step == 50
@@ -167,7 +167,7 @@ def test_every_training_row_places_the_inducing_points_however_few_the_steps():
     net = mlp()
     data, module = loaders(net, batch_size=4), gl.GAPAModule(net)
     fitted(module, data, max_steps=3)
-    inducing = module.gapa._calibration.posterior.gps[0].inducing
+    inducing = module.gapa._fitted.posterior.gps[0].inducing
     torch.testing.assert_close(inducing[:, 0].float(), net[0](data[0].dataset.tensors[0]).amin(0))
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import gapa_lightning as gl
-from gapa_lightning.conformal import is_reserved
+from gapa_lightning.calibration.conformal import is_reserved
 from gapa_lightning.datamodules import MNISTDataModule
 from gapa_lightning.nngp import cholesky, memory, posterior
 from tests.support import needs_cuda
@@ -223,7 +223,7 @@ def test_an_activation_of_the_users_must_be_passed_again():
         (lambda x, y: gl.NNGP(criterion="validation").fit(x, y), "no validation data"),
         (lambda x, y: gl.NNGP(gl.NNGPKernel()).fit(x, y)(x[:, :2]), "rows of 3 values"),
         (lambda x, y: gl.NNGP(gl.NNGPKernel()).fit(x, y)(x / 0), "NaN or infinity in row 0"),
-        (lambda x, y: gl.NNGP(choose=["width"]), "Pass one of 'depth'"),
+        (lambda x, y: gl.NNGP(choose=["width"]), "unknown hyperparameter 'width'. Choose from depth"),
         (lambda x, y: gl.NNGP(gpytorch.kernels.RBFKernel()), "NNGPKernel"),
         (lambda x, y: gl.NNGP(sharded=True).fit(x, y), "process group"),
     ],

@@ -35,7 +35,7 @@ def test_a_saved_gp_of_version_1():
 
 def test_a_newer_version_and_another_kind_of_file_are_refused():
     content = torch.load(FORMATS / "nngp_v1.pt", weights_only=True)
-    content["gapa_lightning"]["version"] = 2
+    content["gapa_lightning"]["version"] += 99
     torch.save(content, "newer.pt")
     with pytest.raises(gl.GAPAError, match="Upgrade"):
         gl.NNGP.load("newer.pt")

@@ -1,12 +1,13 @@
 """What a release stored, and the names that it had, still serve. Never regenerate `tests/formats`."""
 
 import json
-import pkgutil
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 
-from tests.storage.release import READERS, signature
+import gapa_lightning as gl
+from tests.storage.release import READERS, public_objects, signature
 
 RELEASES = pytest.mark.parametrize(
     "folder",
@@ -27,8 +28,9 @@ def test_released_files_predict_as_they_did(folder, read):
 
 @RELEASES
 def test_released_names_take_their_released_arguments(folder):
+    assert list(public_objects())
     for name, released in json.loads((folder / "names.json").read_text()).items():
-        now = signature(pkgutil.resolve_name(name))
+        now = signature(attrgetter(name.removeprefix("gapa_lightning."))(gl))
         if released is not None:
             assert set(released) <= set(now), name
             positional = [parameter for parameter in released if "POSITIONAL" in parameter]

@@ -1,0 +1,1 @@
+"""From a raw variance to a prediction. GAPA, the NNGP and Laplace all end here."""

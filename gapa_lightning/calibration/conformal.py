@@ -1,0 +1,53 @@
+"""Split conformal prediction: the reserved rows, and the score threshold for a level."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.storage.records import Record
+
+RESERVED_SHARE = 0.25
+
+
+def is_reserved(rows: Tensor) -> Tensor:
+    """Whether each validation row, given by its number, is kept from all fitting.
+
+    Steps of the golden ratio take an even share of any stretch of rows, and follow no short cycle in them.
+    """
+    return ((rows.double() + 1) * (math.sqrt(5) - 1) / 2).frac() < RESERVED_SHARE
+
+
+def check_level(level: float) -> None:
+    if not 0 < level < 1:
+        raise GAPAError(f"The level {level} is not a probability between 0 and 1. For 90%, pass 0.9.")
+
+
+class Conformal(Record, schema="conformal"):
+    """Sorted scores `(*outputs, rows)` of the reserved rows, with NaN last where a label was ignored."""
+
+    scores: Tensor
+    fewest: int
+
+    @classmethod
+    def from_scores(cls, scores: Tensor) -> "Conformal":
+        """`scores` has shape `(rows, *outputs)`; a larger score is a worse prediction."""
+        return cls(scores.movedim(0, -1).sort(-1).values, int((~scores.isnan()).sum(0).min()))
+
+    def threshold(self, level: float) -> Tensor:
+        """The `ceil((n + 1) level)`-th smallest score."""
+        check_level(level)
+        # The margin keeps a product such as 10 × 0.9 from rounding up to the next rank.
+        level -= 1e-12
+        needed = math.ceil(level / (1 - level))
+        if self.fewest < needed:
+            raise GAPAError(
+                f"A conformal level of {level:.6g} needs {needed} reserved rows, and there are "
+                f"{self.fewest}. A quarter of the validation rows is reserved: fit with about "
+                f"{math.ceil(needed / RESERVED_SHARE) + 4} validation rows or more, or ask for a lower level."
+            )
+        rows = (~self.scores.isnan()).sum(-1, keepdim=True, dtype=torch.float64)
+        score = self.scores.gather(-1, ((rows + 1) * level).ceil().long() - 1)[..., 0]
+        # Repeated inputs tie with the threshold, and rounding must not drop the whole group.
+        return score * (1 + 1e-4) + 5e-7

@@ -1,0 +1,134 @@
+"""What every method checks before it fits: the model on a few validation batches, and then the data."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gapa_lightning.calibration.layout import OutputLayout, find_layout
+from gapa_lightning.calibration.tasks import probabilities_error
+from gapa_lightning.compat.torch import pytree
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.loading.reader import Batch, Reader
+from gapa_lightning.loading.unpacking import Inputs
+from gapa_lightning.tracing.borrowing import borrowed, weight_writes
+from gapa_lightning.tracing.independence import check_independence
+from gapa_lightning.tracing.outputs import select_output
+from gapa_lightning.tracing.site_finder import SiteCandidate, SiteFinder
+
+MIN_VALIDATION_ROWS = 10
+PROBE_BATCHES = 4
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """A model's output layout, all of its activation sites, and those that come before its last layer."""
+
+    layout: OutputLayout
+    sites: list[SiteCandidate]
+    hidden: list[SiteCandidate]
+
+
+def inspect_model(model: nn.Module, val: Reader, task: str | None, key: int | str | None) -> Inspection:
+    batches = list(itertools.islice(val, PROBE_BATCHES))
+    if not batches:
+        raise no_validation_error()
+    with borrowed(model) as names:
+        weight_writes(names)
+        inputs, target = _probe(batches)
+        finder = SiteFinder(names)
+        output = select_output(_first_call(finder, model, inputs), key)
+        layout = _layout(finder, output, [target, *(batch.target for batch in batches)], task)
+        if not output.isfinite().all():
+            raise non_finite_error("validation", inputs)
+        layout.targets(target, output)
+        check_independence(model, names, inputs, len(target), key)
+        found = finder.found(output)
+    if not found:
+        raise GAPAError(
+            "The model's output does not depend on any activation that GAPA can see, such as ReLU, tanh "
+            "or a recurrent layer. Use a network with a hidden layer, in plain PyTorch rather than "
+            "TorchScript, whose forward neither detaches its output nor runs under inference_mode."
+        )
+    hidden = [site for site in found if site.after.depth < finder.layer.depth] or found
+    if found[-1] not in hidden and found[-1].site.function == layout.task.link:
+        raise probabilities_error()
+    # Logits straight from a layer may lie between 0 and 1 by chance.
+    from_layer = finder.latest is not None and finder.latest.data_ptr() == output.data_ptr()
+    if not from_layer and layout.task.looks_like_probabilities(layout.arrange(output.detach())):
+        raise probabilities_error()
+    return Inspection(layout, found, hidden)
+
+
+def no_validation_error() -> GAPAError:
+    return GAPAError(
+        "There is no validation data, and GAPA calibrates on rows that the network was not trained on. "
+        "Hold some out and pass them as the validation loader, with limit_val_batches above 0."
+    )
+
+
+def check_rows(rows: int, least: int, reader: Reader) -> None:
+    if rows < least:
+        raise GAPAError(
+            f"The {reader.name} data has {rows} labelled rows, and GAPA needs at least {least}. Give it more."
+        )
+
+
+def check_finite(output: Tensor, batch: Batch, reader: Reader) -> None:
+    if not output.isfinite().all():
+        raise non_finite_error(reader.name, batch.inputs)
+    if not batch.target.isfinite().all():
+        raise GAPAError(f"The {reader.name} targets hold NaN or infinity. Remove those rows.")
+
+
+def non_finite_error(data: str, inputs: Inputs) -> GAPAError:
+    if all(tensor.isfinite().all() for tensor in inputs.tensors()):
+        return GAPAError(f"The model gives NaN or infinity on the {data} data. Check if training diverged.")
+    return GAPAError(f"The {data} inputs hold NaN or infinity. Remove or fill those values.")
+
+
+def _first_call(finder: SiteFinder, model: nn.Module, inputs: Inputs) -> Any:
+    """The model's own error keeps its type, and gains what GAPA took for the inputs."""
+    try:
+        return finder.run(model, inputs.map(torch.clone))
+    except GAPAError:
+        raise
+    except Exception as error:
+        shapes = pytree.tree_map(lambda x: getattr(x, "shape", type(x)), (inputs.args, inputs.kwargs))
+        error.add_note(
+            f"GAPA called forward with the arguments {shapes[0]} and the keywords {shapes[1]}. If it takes "
+            "something else, such as the whole batch, pass unpack=lambda batch: (inputs, target)."
+        )
+        raise
+
+
+def _probe(batches: Sequence[Batch]) -> tuple[Inputs, Tensor]:
+    """A batch of several examples, made by joining two where the loader gives them one at a time."""
+    first = batches[0]
+    if len(first.target) > 1:
+        return first.inputs, first.target
+    parts = [pytree.tree_flatten((b.inputs.args, b.inputs.kwargs, b.target)) for b in (first, batches[-1])]
+    shapes = [[getattr(leaf, "shape", None) for leaf in leaves] for leaves, _ in parts]
+    pairs = zip(parts[0][0], parts[shapes[0] == shapes[1]][0], strict=True)
+    joined = [torch.cat([a, b]) if isinstance(a, Tensor) and a.shape[:1] == (1,) else a for a, b in pairs]
+    args, kwargs, target = pytree.tree_unflatten(joined, parts[0][1])
+    return Inputs(args, kwargs), target
+
+
+def _layout(finder: SiteFinder, output: Tensor, targets: list[Tensor], task: str | None) -> OutputLayout:
+    axis = finder.layer.channel_axis(output.shape, 0) if len(finder.layer.shape) > 2 else 0
+    target = targets[0]
+    if output.ndim and len(output) == len(target):
+        # More rows leave less doubt about the task than one batch does.
+        target = torch.cat([t for t in targets if t.shape[1:] == target.shape[1:]])
+        if len(target) > len(output):
+            try:
+                return find_layout(output[:1].expand(len(target), *output.shape[1:]), target, task, axis)
+            except GAPAError:
+                # The same fault in one batch is reported with the shapes that the user knows.
+                find_layout(output, targets[0], task, axis)
+                raise
+    return find_layout(output, target, task, axis)

@@ -1,0 +1,101 @@
+"""torch's private names, and behaviour that differs between its versions."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch._C._autograd import CreationMeta, _set_creation_meta
+from torch.nn.modules.module import _has_any_global_hook
+from torch.utils import _pytree
+from torch.utils.checkpoint import CheckpointFunction
+
+pytree = _pytree
+# The call that a `TorchFunctionMode` sees when gradients are turned on or off.
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    return getattr(model, "_orig_mod", model)
+
+
+def module_names(model: nn.Module) -> dict[nn.Module, str]:
+    """Names as they would be without `torch.compile`'s wrappers."""
+    return {
+        module: name.replace("_orig_mod.", "").removesuffix("_orig_mod").rstrip(".")
+        for name, module in model.named_modules()
+    }
+
+
+def without_compilation() -> AbstractContextManager[Any]:
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
+
+
+def write_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def write_counts(modules: Iterable[nn.Module]) -> list[tuple[int, int]]:
+    """Changes when a layer or a weight is replaced or written to. It costs far less than a fingerprint."""
+    return [(id(child), 0) for module in modules for child in module._modules.values()] + [
+        (id(tensor), tensor._version)
+        for module in modules
+        for tensor in (*module._parameters.values(), *module._buffers.values())
+        if tensor is not None
+    ]
+
+
+def has_hooks(modules: Iterable[nn.Module]) -> bool:
+    return bool(_has_any_global_hook()) or any(
+        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
+        for m in modules
+    )
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def keep_writable(result: Any) -> None:
+    """Autograd forbids writing to a view that was made without gradients, once they are on."""
+    if isinstance(result, Tensor) and result._is_view() and not result.requires_grad:
+        _set_creation_meta(result, CreationMeta.DEFAULT)
+
+
+@contextmanager
+def plain_checkpoints() -> Iterator[None]:
+    """Run checkpointed blocks plainly in this thread. Reentrant ones would be hidden from `autograd.grad`."""
+    thread, usual = threading.get_ident(), CheckpointFunction.apply
+    found = vars(CheckpointFunction).get("apply")
+
+    def apply(*args: Any, **kwargs: Any) -> Any:
+        # The arguments are the block, whether to preserve the random state, and the block's inputs.
+        return args[0](*args[2:]) if threading.get_ident() == thread else usual(*args, **kwargs)
+
+    CheckpointFunction.apply = apply  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        if found is None:
+            del CheckpointFunction.apply
+        else:
+            CheckpointFunction.apply = found  # type: ignore[method-assign]
+
+
+class MoveHooks(nn.Module):
+    """A module that is told of every move and cast, also of one that a parent module starts."""
+
+    def _before_move(self) -> None:
+        pass
+
+    def _after_move(self) -> None:
+        pass
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Self:
+        self._before_move()
+        super()._apply(fn, recurse)
+        self._after_move()
+        return self

@@ -1,0 +1,80 @@
+"""The joint variance: how far a layer's whole pre-activation vector lies from the training data."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.gapa.embedding import Embedding, fit_embedding
+from gapa_lightning.gapa.plan import Plan, Trace
+from gapa_lightning.loading.sampling import scramble
+from gapa_lightning.storage.records import Record
+
+KMEANS_STEPS = 6
+# In so few dimensions stored vectors lie too close together for a float32 search, and float64 is cheap.
+FEW_DIMENSIONS = 5
+
+
+def joint_vectors(trace: Trace, plan: Plan) -> Tensor:
+    """`(batch, neurons)`: the joint site's pre-activations, averaged over positions but not over padding."""
+    assert plan.joint_site is not None
+    pre = trace.pre(plan.joint_site)
+    if not plan.joint_sequence:
+        return pre if pre.ndim == 2 else pre.mean(tuple(range(1, pre.ndim - 1)))
+    # A position that the output does not depend on is padding, however the model masks it.
+    cotangent = 1 + (scramble(torch.arange(trace.output[0].numel(), device=pre.device)) % 64) / 64
+    cotangent = cotangent.view(trace.output.shape[1:]).expand_as(trace.output).to(trace.output.dtype)
+    live = (trace.pull_back([plan.joint_site], cotangent)[0] != 0).any(-1)
+    if (unpadded := trace.unpadded(plan.joint_site)) is not None:
+        live &= unpadded
+    return torch.where(live[..., None], pre, 0).sum(1) / live.sum(1, keepdim=True).clamp_min(1)
+
+
+class StoredVectors(Record, schema="stored vectors"):
+    """Vectors that cover the training data, in the embedding's coordinates and relative to their centre."""
+
+    embedding: Embedding
+    centre: Tensor
+    vectors: Tensor
+    # The root mean square distance of the training data from the centre.
+    spread: float
+
+    def distance(self, h: Tensor) -> Tensor:
+        """`r`, `(batch,)`: the distance to the nearest stored vector."""
+        points = (self.embedding(h) - self.centre).to(self.vectors.dtype)
+        # Distances below the search's rounding error count as equal, or ties would be ranked by chance.
+        resolution = 1e-5 if points.dtype is torch.float64 else 3e-3
+        points = points.to(self._searched.dtype)
+        nearest = torch.addmm(self._norms, points, self._searched.T, alpha=-2).amin(1)
+        return (nearest + points.square().sum(1)).clamp_min((resolution * self.spread) ** 2).sqrt().float()
+
+    @cached_property
+    def _searched(self) -> Tensor:
+        # A GPU may be set to multiply float32 matrices with only ten bits.
+        return self.vectors.double() if self.vectors.is_cuda else self.vectors
+
+    @cached_property
+    def _norms(self) -> Tensor:
+        return self._searched.square().sum(1)
+
+
+def store_vectors(sample: Tensor, count: int, classifier: bool) -> StoredVectors:
+    """At most `count` k-means centres of a sample `(rows, neurons)` that is in random order."""
+    embedding = fit_embedding(sample, classifier)
+    points = embedding(sample)
+    centre = points.mean(0)
+    points = points - centre
+    spread = float(points.square().sum(1).mean().sqrt()) or 1.0
+    points = points.double() if points.shape[1] <= FEW_DIMENSIONS else points
+    return StoredVectors(embedding, centre, k_means(points, count), spread)
+
+
+def k_means(points: Tensor, count: int) -> Tensor:
+    centres = points[:count].clone()
+    for _ in range(KMEANS_STEPS if len(points) > count else 0):
+        norms = centres.square().sum(1)
+        nearest = torch.cat([torch.addmm(norms, p, centres.T, alpha=-2).min(1)[1] for p in points.split(512)])
+        members = nearest.bincount(minlength=count)[:, None]
+        sums = torch.zeros_like(centres).index_add_(0, nearest, points)
+        centres = torch.where(members > 0, sums / members.clamp_min(1), centres)
+    return centres

@@ -1,0 +1,50 @@
+"""Choosing the sites that get GPs, and the one whose whole vector is compared with the training data."""
+
+import difflib
+from collections.abc import Sequence
+
+from torch import nn
+
+from gapa_lightning.calibration.inspection import inspect_model
+from gapa_lightning.compat.torch import module_names
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.gapa.plan import Plan
+from gapa_lightning.loading.reader import Reader
+from gapa_lightning.options import GAPAOptions
+from gapa_lightning.tracing.site_finder import SiteCandidate
+
+
+def make_plan(model: nn.Module, val: Reader, options: GAPAOptions) -> Plan:
+    """All ranks call it together, and all get rank 0's plan."""
+    seen = val.ranks.from_first(lambda: inspect_model(model, val, options.task, options.output))
+    layout, hidden = seen.layout, seen.hidden
+    if options.layers is None:
+        chosen = hidden[-1:] if layout.wide else seen.sites
+    else:
+        chosen = _named(seen.sites, options.layers, list(module_names(model).values()))
+    # A classifier's last layer separates unfamiliar inputs best. A regressor's may have discarded what
+    # makes them unfamiliar, whereas its first is linear in the input.
+    joint = hidden[-1] if layout.task.has_classes or hidden[0].positions else hidden[0]
+    joint_site, sequence = (joint.site, joint.positions == 1) if options.joint else (None, False)
+    return Plan([site.site for site in chosen], joint_site, sequence, options.output, layout)
+
+
+def _named(
+    found: list[SiteCandidate], layers: str | Sequence[str], modules: list[str]
+) -> list[SiteCandidate]:
+    if layers in ("first", "all"):
+        return found[:1] if layers == "first" else found
+    chosen = []
+    for name in [layers] if isinstance(layers, str) else layers:
+        inside = [site for site in found if f"{site.site.module}.".startswith(f"{name}.")]
+        # A layer followed by a functional activation stands for that activation.
+        matches = inside or [site for site in found if f"{site.after.module}.".startswith(f"{name}.")]
+        if not matches:
+            usable = list(dict.fromkeys(site.site.module or site.after.module for site in found))
+            nearest = difflib.get_close_matches(name, usable, n=8, cutoff=0)
+            cause = "has no activation that reaches the output" if name in modules else "is not in the model"
+            raise GAPAError(
+                f'The layer {name!r} {cause}. Pass "first", "all", or names such as {", ".join(nearest)}.'
+            )
+        chosen += matches
+    return [site for site in found if site in chosen]

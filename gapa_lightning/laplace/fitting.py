@@ -1,0 +1,110 @@
+"""Fitting a Laplace approximation to a frozen network, and calibrating its variance."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gapa_lightning.calibration.conformal import is_reserved
+from gapa_lightning.calibration.fitted import Calibration, fit_calibration
+from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS, check_finite, check_rows, inspect_model
+from gapa_lightning.calibration.layout import OutputLayout
+from gapa_lightning.calibration.tasks import ValidationRows
+from gapa_lightning.compat.torch import pytree
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.laplace.approximation import ELLA_ROWS, Approximation, InUnits, Units
+from gapa_lightning.laplace.weights import choose_weights
+from gapa_lightning.loading.reader import Reader
+from gapa_lightning.loading.sampling import scramble
+from gapa_lightning.options import CalibrationOptions
+from gapa_lightning.storage.records import Record
+from gapa_lightning.tracing.outputs import select_output
+
+PROBE_ROWS = 64
+
+
+class FittedLaplace(Record, schema="laplace"):
+    layout: OutputLayout
+    units: Units
+    calibration: Calibration
+    method: str
+    points: int
+    # The parameters with a posterior. None leaves the choice to laplace-torch.
+    weights: list[str] | None
+    estimator: dict[str, Any]
+
+    def approximation(self, network: nn.Module, output: int | str | None) -> Approximation:
+        """In the precision that the network has now."""
+        # The prior has the precision that the weights had, which the inputs need not share.
+        prior = self.estimator["log_prior_precision" if self.method == "valla" else "prior_precision"]
+        stored, dtype = prior.dtype, next(network.parameters()).dtype
+        if dtype != stored and self.method in ("ella", "valla"):
+            raise GAPAError(f"ELLA and VaLLA run only as fitted, in {stored}. Cast the module back.")
+        units, estimator = pytree.tree_map_only(
+            Tensor,
+            lambda t: t.to(dtype if t.dtype == stored else t.dtype, copy=True),
+            (vars(self.units), self.estimator),
+        )
+        arguments = self.method, self.layout.task_name, Units(**units), output, self.points, self.weights
+        approximation = Approximation(network, *arguments)
+        approximation.estimator.load_state_dict(estimator)
+        return approximation
+
+
+def fit_laplace(
+    network: nn.Module,
+    data: tuple[Reader, Reader],
+    limits: tuple[int | None, int | None],
+    options: CalibrationOptions,
+    method: str,
+    points: int,
+    seconds: float | None,
+) -> FittedLaplace:
+    """`data` is the training and the validation data, and `limits` about how many rows of each to use."""
+    layout, key = inspect_model(network, data[1], options.task, options.output).layout, options.output
+    if layout.task_name not in ("regression", "classification") or layout.positional:
+        raise GAPAError("LaplaceModule takes flat regression outputs or classes. Use GAPAModule.")
+    val_x, output, target, places = _gather(network, data[1], layout, key, limits[1])
+    check_rows(len(val_x), min(MIN_VALIDATION_ROWS, limits[1] or MIN_VALIDATION_ROWS), data[1])
+    x, _, y, _ = _gather(network, data[0], layout, key, limits[0])
+    output, target, reserved = output.cpu(), target.cpu(), is_reserved(places)
+    noise = torch.ones_like(output[0])
+    if not layout.task.has_classes:
+        noise = (target - output)[~reserved].square().mean(0).sqrt().clamp_min(1e-12)
+    spread = x.std(0)
+    units = Units(x.mean(0), torch.where(spread > 0, spread, 1), noise.to(x))
+    points = min(len(x), ELLA_ROWS if method == "ella" else points)
+    probe = units.scaled(val_x[:PROBE_ROWS])
+    weights = choose_weights(InUnits(network, units, key), probe, method, layout.task_name)
+    approximation = Approximation(network, method, layout.task_name, units, key, points, weights)
+    approximation.robust, rows = options.robust, ValidationRows(output, target, 0 * output)
+    try:
+        approximation.fit(x, y, val_x[~reserved], rows[~reserved], seconds)
+    except (KeyError, RuntimeError, ValueError) as error:
+        raise GAPAError(
+            f'laplace-torch could not fit method="{method}" to this network: {error}\n'
+            "Try another method, or GAPAModule."
+        ) from error
+    rows = ValidationRows(output, target, approximation.variance(val_x).cpu())
+    calibration = fit_calibration(layout, rows, reserved, options.noise)
+    estimator = approximation.estimator.state_dict()
+    return FittedLaplace(layout, units, calibration, method, points, weights, estimator)
+
+
+@torch.no_grad()
+def _gather(
+    network: nn.Module, reader: Reader, layout: OutputLayout, key: Any, rows: int | None
+) -> list[Tensor]:
+    """Inputs, outputs, targets and row numbers, in random order."""
+    parts = []
+    for batch in reader.batches(rows):
+        x = [*batch.inputs.args, *batch.inputs.kwargs.values()]
+        if len(x) != 1 or not isinstance(x[0], Tensor) or not x[0].is_floating_point():
+            raise GAPAError("LaplaceModule needs a network of one float tensor. Use GAPAModule.")
+        output = layout.batched(select_output(network(x[0]), key))
+        check_finite(output, batch, reader)
+        flat = [layout.arrange(part)[:, 0] for part in (output, layout.targets(batch.target, output))]
+        parts.append((x[0], *flat, batch.rows))
+    columns = [torch.cat(column) for column in zip(*parts, strict=True)]
+    order = scramble(columns[-1]).argsort()
+    return [column[order] for column in columns]

@@ -1,0 +1,91 @@
+"""The options that `gl.fit`, the callback and the modules share. Each is declared here, once."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from gapa_lightning.calibration.noise import LAWS, LawName
+from gapa_lightning.calibration.tasks import TASKS, TaskName
+from gapa_lightning.errors import GAPAError, check_choice
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CalibrationOptions:
+    """For every method around a trained network.
+
+    Args:
+        noise: The shape of a regression's errors. "learned" fits a mixture of Gaussians to the validation
+            residuals, which can be skewed and heavy-tailed. "gaussian" assumes a Gaussian, as the paper does.
+        task: "regression", "classification" (one class out of several) or "binary" (one logit for each
+            yes-or-no label). Inferred from the targets by default.
+        unpack: A function `batch -> (inputs, target)`, for batches of an unusual form. The inputs are a
+            tensor, a tuple of the model's arguments, or a dict of its keyword arguments.
+        output: Which part of the model's result is the prediction: a key, an attribute, an index into a
+            tuple, or a column of a single tensor. By default the result itself, or its `logits`.
+    """
+
+    noise: LawName = "learned"
+    task: TaskName | None = None
+    unpack: Callable[[Any], Any] | None = None
+    output: int | str | None = None
+
+    @property
+    def robust(self) -> bool:
+        return LAWS[self.noise].heavy_tailed
+
+    def __post_init__(self) -> None:
+        check_choice("noise", self.noise, list(LAWS))
+        check_choice("task", self.task, (*TASKS, None))
+        if self.unpack is not None and not callable(self.unpack):
+            raise GAPAError("unpack is not a function. Pass unpack=lambda batch: (inputs, target).")
+
+
+@dataclass(frozen=True, kw_only=True)
+class GAPAOptions(CalibrationOptions):
+    """For both kinds of GAPA.
+
+    Args:
+        layers: Which activations get GPs: "first", "all", or a list of module names. A name stands for the
+            activations inside that module or, if it has none, just after it. By default all, or only the
+            last hidden layer where the model has over 32 outputs or one for each token or pixel.
+        inducing_points: Number of inducing points in each neuron's GP. More follow the training data more
+            closely, and make the fit slower.
+        joint: Also measure how far a whole layer's activations lie from the training data. This widens the
+            error bars of unfamiliar inputs, and gives `prediction.novelty`.
+        stored_vectors: Largest number of vectors kept to represent the training data for `joint`. More make
+            `novelty` finer, and the file and each prediction more costly.
+    """
+
+    layers: str | list[str] | None = None
+    inducing_points: int = 20
+    joint: bool = True
+    stored_vectors: int = 1000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, least in (("inducing_points", 2), ("stored_vectors", 1)):
+            value = getattr(self, name)
+            if not isinstance(value, int) or value < least:
+                raise GAPAError(f"{name} is {value!r}. Pass a whole number of at least {least}.")
+        if self.layers is not None and not (self.layers and all(isinstance(n, str) for n in self.layers)):
+            raise GAPAError(f'layers is {self.layers!r}. Pass "first", "all" or a list of module names.')
+
+
+def takes(options: type[CalibrationOptions]) -> Callable[[T], T]:
+    """Spell out `**options` in a function's or class's signature and docstring, for `help` and the CLI."""
+
+    def spell_out(public: Any) -> Any:
+        function = vars(public)["__init__"] if isinstance(public, type) else public
+        signature = inspect.signature(function)
+        parameters = [*signature.parameters.values()][:-1]
+        parameters += inspect.signature(options).parameters.values()
+        function.__signature__ = signature.replace(parameters=parameters)
+        texts = [(inspect.getdoc(base) or "").partition("Args:\n")[2] for base in options.__mro__[:-1]]
+        placeholder = f"    **options: Those of `{options.__name__}`."
+        public.__doc__ = (inspect.getdoc(public) or "").replace(placeholder, "\n".join(texts))
+        return public
+
+    return spell_out

@@ -1,0 +1,1 @@
+"""Files, the schemas of what they hold, and migrations from released versions."""

@@ -1,0 +1,52 @@
+"""Each stored format's version, and the migrations that `schemas.py` cannot express as an added key."""
+
+from typing import Any
+
+import torch
+
+from gapa_lightning.errors import GAPAError
+
+VERSIONS = {"calibration": 2, "gapa": 2, "laplace": 3, "nngp": 2, "backbone": 1, "table": 1, "config": 1}
+
+
+def stamp(kind: str) -> dict[str, Any]:
+    """The entry by which a stored dictionary is recognised."""
+    return {"gapa_lightning": {"kind": kind, "version": VERSIONS[kind]}}
+
+
+def kind_of(content: Any) -> str | None:
+    return content.get("gapa_lightning", {}).get("kind") if isinstance(content, dict) else None
+
+
+def upgraded(content: Any, kind: str, source: str, otherwise: str) -> dict[str, Any]:
+    """A stamped dictionary in the newest version. `otherwise` ends the error for one of another kind."""
+    if kind_of(content) != kind:
+        raise GAPAError(f"{source} {otherwise}")
+    version = content["gapa_lightning"]["version"]
+    check_version(version, kind, source)
+    if (kind, version) == ("nngp", 1) and content["fitted"] is not None:
+        return content | {"fitted": nngp_with_shared_calibration(content["fitted"])}
+    return content
+
+
+def check_version(found: int, kind: str, source: str) -> None:
+    if found > VERSIONS[kind]:
+        raise GAPAError(
+            f"{source} has format version {found}, but this release reads versions up to {VERSIONS[kind]}. "
+            "Upgrade gapa-lightning."
+        )
+
+
+def nngp_with_shared_calibration(fitted: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 had a factor on the GP's whole variance or, for classes, both weights and a temperature."""
+    old, scalers = fitted["calibration"], fitted["scalers"]
+    if old is None:
+        return fitted
+    if scalers["classes"] is None:
+        noise = max(fitted["solution"]["noise_variance"], 1e-100) * scalers["target_scale"].square()
+        weights, baseline = (old["scale"] * noise.view_as(old["scale"]), old["scale"]), old["constant"]
+    else:
+        weights, baseline = old["scale"], old["constant"].square()
+    new = {"constant": weights[0], "propagated": weights[1], "joint": torch.zeros_like(baseline)}
+    new["familiarity"] = {"ranked": old["familiar"], "lengthscale": 0.0, "edge": 0.0, "reach": 0.0}
+    return fitted | {"calibration": old | new | {"baseline": baseline}}

@@ -1,0 +1,56 @@
+"""The keys of every stored record. Users' files hold these names, so a key is never renamed or removed.
+
+To rename a field, keep its key and name the field beside it: `key="field"`. To add a key, give in `added`
+the value that older files imply, and raise the version of each format in `formats.py` that holds the record.
+"""
+
+from typing import Any
+
+
+class Schema:
+    """`fields` gives the field of the class for each stored key."""
+
+    def __init__(self, keys: str = "", *, added: dict[str, Any] | None = None, **renamed: str) -> None:
+        self.added = added or {}
+        self.fields = {key: key for key in [*keys.split(), *self.added]} | renamed
+
+
+_PREDICTION = "mean variance epistemic _novelty _conformal _constant"
+_WEIGHTS: dict[str, Any] = {"propagated": "raw_weight", "joint": "distance_weight"}
+SCHEMAS = {
+    # The calibration, which all methods share. A noise law is stored with one more key, "law", its name.
+    "calibration": Schema("constant baseline familiarity noise conformal", **_WEIGHTS),
+    "layout": Schema("ndim channel_shape positional", task="task_name"),
+    "familiarity": Schema("ranked lengthscale edge reach"),
+    "conformal": Schema("scores fewest"),
+    "gaussian": Schema(),
+    "gaussian mixture": Schema("weights means scales"),
+    "prediction": Schema(_PREDICTION),
+    "regression prediction": Schema(f"{_PREDICTION} _noise _positional"),
+    "class prediction": Schema(f"{_PREDICTION} _temperature _class_axis"),
+    # GAPA. The search's parameters are `log_weights`, and `sites.N.` with `factor`, `stretch`, `log_signal`.
+    "gapa": Schema("posterior", head="calibration"),
+    "search": Schema("free parameters best misses", head="calibration"),
+    "posterior": Schema("plan gps stored"),
+    "plan": Schema("sites joint_site joint_sequence output layout"),
+    "site": Schema("module function call calls ndim batch_axis interleaved neuron_axis neurons overwritten"),
+    "neuron gps": Schema("inducing lengthscale signal noise factor", added={"kernel": "rbf"}),
+    "stored vectors": Schema("embedding centre vectors spread"),
+    "embedding": Schema("origin basis gains angular"),
+    # The NNGP.
+    "nngp": Schema("settings scalers inputs solution calibration"),
+    "settings": Schema("depth activation weight_variance bias_variance ntk table fingerprint"),
+    "scalers": Schema("by_row input_mean input_scale target_mean target_scale target_shape classes"),
+    "solution": Schema("weights noise_variance added_noise log_marginal_likelihood"),
+    # Laplace. The estimator is laplace-torch's own state dict.
+    "laplace": Schema("layout units method points estimator", head="calibration", added={"weights": None}),
+    "units": Schema("input_mean input_scale noise"),
+    # A table.
+    "table": Schema("encoding split origin"),
+    "encoding": Schema("inputs targets dropped missing separator decimal day_first"),
+    "column": Schema("name kind unit since centre low high had_missing periods levels spellings"),
+    "split": Schema("rows val test seed"),
+    "origin": Schema("digest witnesses"),
+}
+# Files that name no law hold this one.
+FIRST_LAW = "learned"
