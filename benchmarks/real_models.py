@@ -38,7 +38,7 @@ def sketch_error(gapa, inputs, outputs=24):
     posterior, errors = gapa._fitted.posterior, []
     sites = posterior.plan.sites
     with borrowed(gapa.model) as names:
-        seen = trace(gapa.model, names, posterior.plan, Inputs((), inputs))
+        seen = trace(gapa._network, names, posterior.plan, Inputs((), inputs))
         variances = [table(seen.pre(site)) for table, site in zip(posterior.tables, sites, strict=True)]
         sketched = sketched_variance(seen, sites, variances).flatten(1)
         for index in torch.randperm(sketched.shape[1])[:outputs]:

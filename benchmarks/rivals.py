@@ -53,7 +53,7 @@ def gapa(model, data, task, **options):
 
     def measure(x):
         with borrowed(model) as names:
-            seen = trace(model, names, posterior.plan, Inputs((x,)))
+            seen = trace(fitted._network, names, posterior.plan, Inputs((x,)))
             return seen.output.detach(), *posterior.measure(seen)
 
     return Fitted(fitted, measure, spread=posterior.stored and posterior.stored.spread)

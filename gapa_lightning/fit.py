@@ -3,27 +3,27 @@
 import logging
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import torch
 from lightning.fabric.plugins.environments import LightningEnvironment
-from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.warnings import PossibleUserWarning
-from lightning.pytorch import LightningModule, Trainer
-from torch import Tensor, nn
+from lightning.pytorch import Trainer
+from torch import nn
 from torch.utils.data import DataLoader
 
 from gapa_lightning.calibration.inspection import no_validation_error
-from gapa_lightning.compat.lightning import as_if_validating
+from gapa_lightning.compat.lightning import info_logger, trainer_of, transferred_alone
 from gapa_lightning.errors import GAPAError, check_choice, check_device
 from gapa_lightning.gapa.fitting import fit_free
 from gapa_lightning.gapa.model import GAPA
 from gapa_lightning.gapa.posterior import FittedGAPA
+from gapa_lightning.gapa.setup import FitSetup
 from gapa_lightning.loading.ranks import Ranks
-from gapa_lightning.loading.reader import Reader, as_loaders, check_rereadable
-from gapa_lightning.loading.unpacking import Inputs, Unpacker, check_forward
+from gapa_lightning.loading.reader import Reader, as_loaders, check_rereadable, chosen_loaders
 from gapa_lightning.modules.gapa import GAPAModule
 from gapa_lightning.options import GAPAOptions, takes
 from gapa_lightning.tracing.borrowing import borrowed, device_of
@@ -75,7 +75,6 @@ def fit(
         raise GAPAError('method="free" trains nothing. Leave out steps, or pass method="variational".')
     if not isinstance(model, nn.Module):
         raise GAPAError(f"The model is a {type(model).__name__}. Pass a trained torch.nn.Module.")
-    check_forward(model)
     check_device(device_of(model).type)
     if not as_loaders(val_loader):
         raise no_validation_error()
@@ -86,29 +85,23 @@ def fit(
     with torch.inference_mode(False):
         if method == "variational":
             arguments = options if steps is None else options | {"steps": steps}
-            return GAPA(model, _train_module(model, data["training"], data["validation"], arguments))
-        train, val = (_reader(name, loaders, model, checked) for name, loaders in data.items())
+            return GAPA(model, _train_module(model, data["training"], val_loader, arguments), checked.code)
+        train = _reader("training", data["training"], model)
+        val = _reader("validation", chosen_loaders(val_loader, checked.calibrate_on), model)
         # A LightningModule's batch hooks see it in eval mode.
         with borrowed(model):
-            return GAPA(model, fit_free(model, train, val, checked))
+            setup = FitSetup.study(model, val, checked, trainer_of(model), checked.code)
+            return GAPA(model, fit_free(setup, train), setup.network.code)
 
 
-def _reader(name: str, loaders: list[Any], model: nn.Module, options: GAPAOptions) -> Reader:
-    device, unpacker = device_of(model), Unpacker(model, options.unpack)
-
-    def prepare(batch: Any, loader: int) -> tuple[Inputs, Tensor]:
-        if not isinstance(model, LightningModule):
-            return unpacker(move_data_to_device(batch, device))
-        with as_if_validating(model):
-            batch = model.on_before_batch_transfer(batch, loader)
-            batch = model.transfer_batch_to_device(batch, device, loader)
-            return unpacker(model.on_after_batch_transfer(batch, loader))
-
-    return Reader(name, loaders, prepare, Ranks(), progress=sys.stderr.isatty())
+def _reader(name: str, loaders: list[Any], model: nn.Module) -> Reader:
+    transfer = partial(transferred_alone, model, device=device_of(model))
+    return Reader(name, loaders, transfer, Ranks(), progress=sys.stderr.isatty())
 
 
-def _train_module(model: nn.Module, train: list[Any], val: list[Any], arguments: Any) -> FittedGAPA:
+def _train_module(model: nn.Module, train: list[Any], val: Any, arguments: Any) -> FittedGAPA:
     module, device = GAPAModule(model, **arguments), device_of(model)
+    val = val if isinstance(val, Mapping) else _for_trainer(as_loaders(val))
     with _quiet():
         Trainer(
             accelerator=device.type,
@@ -123,7 +116,7 @@ def _train_module(model: nn.Module, train: list[Any], val: list[Any], arguments:
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=sys.stderr.isatty(),
-        ).fit(module, _for_trainer(train), _for_trainer(val))
+        ).fit(module, _for_trainer(train), val)
     return module.gapa._fitted
 
 
@@ -137,12 +130,20 @@ def _for_trainer(loaders: list[Any]) -> Any:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Lightning's advice is about a Trainer that the caller never sees."""
-    logger = logging.getLogger("lightning.pytorch")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
+    parent, shared = logging.getLogger("lightning.pytorch"), info_logger()
+    levels = parent.level, shared.level
+
+    def is_ours(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.WARNING or record.getMessage().startswith("GAPA")
+
+    shared.setLevel(shared.getEffectiveLevel())
+    shared.addFilter(is_ours)
+    parent.setLevel(logging.WARNING)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PossibleUserWarning)
             yield
     finally:
-        logger.setLevel(level)
+        shared.removeFilter(is_ours)
+        parent.setLevel(levels[0])
+        shared.setLevel(levels[1])

@@ -1,6 +1,7 @@
 """Scores of predictions, as torchmetrics. Each takes `update(prediction, target)`.
 
-They are means over every output of every example, in the target's units. Ignored labels do not count.
+They are means over every output of every example, in the target's units. Ignored labels, and targets
+of NaN, do not count.
 """
 
 from typing import Any
@@ -37,9 +38,8 @@ class _Mean(Metric):
 
     def update(self, prediction: Prediction, target: Tensor) -> None:
         values = self._values(prediction, target).reshape(-1, *self.total.shape)
-        known = prediction._labelled(target) if isinstance(prediction, RegressionPrediction) else None
-        if known is not None:
-            values = values[known.flatten()]
+        if isinstance(prediction, RegressionPrediction):
+            values = values[prediction._labelled(target).flatten()]
         self.total += values.sum(0, dtype=torch.float64)
         self.count += len(values)
 

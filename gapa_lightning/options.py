@@ -8,8 +8,11 @@ from typing import Any, TypeVar
 from gapa_lightning.calibration.noise import LAWS, LawName
 from gapa_lightning.calibration.tasks import TASKS, TaskName
 from gapa_lightning.errors import GAPAError, check_choice
+from gapa_lightning.tracing.call import UserCode
 
 T = TypeVar("T")
+
+FUNCTIONS = {"unpack": "batch: (inputs, target)", "predict": "module, batch: ...", "target": "batch: ..."}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,27 +23,52 @@ class CalibrationOptions:
         noise: The shape of a regression's errors. "learned" fits a mixture of Gaussians to the validation
             residuals, which can be skewed and heavy-tailed. "gaussian" assumes a Gaussian, as the paper does.
         task: "regression", "classification" (one class out of several) or "binary" (one logit for each
-            yes-or-no label). Inferred from the targets by default.
-        unpack: A function `batch -> (inputs, target)`, for batches of an unusual form. The inputs are a
-            tensor, a tuple of the model's arguments, or a dict of its keyword arguments.
+            yes-or-no label). Inferred from the loss or the targets by default.
+        unpack: A function `batch -> (inputs, target)`. The inputs are a tensor, a tuple of the model's
+            arguments, or a dict of its keyword arguments. Given, the model's steps are not followed.
+        target: A function `batch -> target`, in the units of the prediction. NaN marks a missing entry.
         output: Which part of the model's result is the prediction: a key, an attribute, an index into a
-            tuple, or a column of a single tensor. By default the result itself, or its `logits`.
+            tuple, or a column of a single tensor. A list picks one after another, with a number on a
+            tensor's last axis, and a function takes the result. By default the part that the loss reads.
+        calibrate_on: The index or key of the validation loader to calibrate on, or a list of them. By
+            default all are pooled.
     """
 
     noise: LawName = "learned"
     task: TaskName | None = None
     unpack: Callable[[Any], Any] | None = None
-    output: int | str | None = None
+    target: Callable[[Any], Any] | None = None
+    output: int | str | list[int | str] | Callable[[Any], Any] | None = None
+    calibrate_on: int | str | list[int | str] | None = None
 
     @property
     def robust(self) -> bool:
         return LAWS[self.noise].heavy_tailed
 
+    @property
+    def stored_output(self) -> Any:
+        """`output` as a plain value. A function is part of `code` instead."""
+        return (
+            None
+            if callable(self.output)
+            else [*self.output]
+            if isinstance(self.output, tuple)
+            else self.output
+        )
+
+    @property
+    def code(self) -> UserCode:
+        """The options that are functions."""
+        return UserCode({name: value for name, value in vars(self).items() if callable(value)})
+
     def __post_init__(self) -> None:
         check_choice("noise", self.noise, list(LAWS))
         check_choice("task", self.task, (*TASKS, None))
-        if self.unpack is not None and not callable(self.unpack):
-            raise GAPAError("unpack is not a function. Pass unpack=lambda batch: (inputs, target).")
+        for name, example in FUNCTIONS.items():
+            if getattr(self, name, None) is not None and name not in self.code:
+                raise GAPAError(f"{name} is not a function. Pass {name}=lambda {example}.")
+        if self.unpack is not None and {"predict", "target"} & set(self.code):
+            raise GAPAError("unpack already gives the inputs and the target. Leave out predict and target.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +76,8 @@ class GAPAOptions(CalibrationOptions):
     """For both kinds of GAPA.
 
     Args:
+        predict: A function `(module, batch) -> prediction`, for a step that cannot be followed. It must use
+            the module that it is given, and need no target. The result is then called with a whole batch.
         layers: Which activations get GPs: "first", "all", or a list of module names. A name stands for the
             activations inside that module or, if it has none, just after it. By default all, or only the
             last hidden layer where the model has over 32 outputs or one for each token or pixel.
@@ -59,6 +89,7 @@ class GAPAOptions(CalibrationOptions):
             `novelty` finer, and the file and each prediction more costly.
     """
 
+    predict: Callable[[Any, Any], Any] | None = None
     layers: str | list[str] | None = None
     inducing_points: int = 20
     joint: bool = True

@@ -100,7 +100,7 @@ def gpytorch_variance(inducing, lengthscale, signal, noise, h):
 
 def traced(gapa, *args, **kwargs):
     with borrowed(gapa.model) as names:
-        return trace(gapa.model, names, gapa._fitted.posterior.plan, Inputs(args, kwargs))
+        return trace(gapa._network, names, gapa._fitted.posterior.plan, Inputs(args, kwargs))
 
 
 def propagated(gapa, *args, **kwargs):

@@ -14,7 +14,7 @@ import gapa_lightning as gl
 PACKAGE = Path(gl.__file__).parent
 SHELLS = ["__init__", "cli", "fit", "callbacks", "modules", "datamodules", "trainer"]
 # A part imports only those after it. Parts in one string never import each other.
-ORDER = [*SHELLS, "report", "plots", "tables metrics", "gapa nngp laplace", "options", "calibration"]
+ORDER = [*SHELLS, "report", "plots", "tables metrics", "gapa nngp laplace", "options", "steps", "calibration"]
 ORDER += ["tracing", "loading", "storage", "compat", "errors"]
 LEVELS = {part: level for level, parts in enumerate(ORDER) for part in parts.split()}
 TREES = {path.relative_to(PACKAGE): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}

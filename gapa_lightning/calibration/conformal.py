@@ -20,6 +20,8 @@ def is_reserved(rows: Tensor) -> Tensor:
 
 
 def check_level(level: float) -> None:
+    if isinstance(level, list | tuple) or math.prod(getattr(level, "shape", ())) > 1:
+        raise GAPAError(f"The level is {level}, and one is taken at a time. Ask for each in a loop.")
     if not 0 < level < 1:
         raise GAPAError(f"The level {level} is not a probability between 0 and 1. For 90%, pass 0.9.")
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gapa_lightning.calibration.checks import check_channels
 from gapa_lightning.calibration.conformal import Conformal
 from gapa_lightning.calibration.familiarity import Familiarity
 from gapa_lightning.calibration.layout import OutputLayout
@@ -59,6 +60,7 @@ def fit_calibration(
     """
     with torch.inference_mode(False):
         task, fitting, scored, familiarity = layout.task, rows[~reserved], rows[reserved], None
+        check_channels(fitting)
         terms, baseline = _terms(task, fitting), task.fit_baseline(fitting)
         floor = torch.zeros_like(terms[0])
         if fitting.distance is not None:

@@ -1,26 +1,24 @@
 """What every method checks before it fits: the model on a few validation batches, and then the data."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gapa_lightning.calibration.layout import OutputLayout, find_layout
 from gapa_lightning.calibration.tasks import probabilities_error
 from gapa_lightning.compat.torch import pytree
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.loading.reader import Batch, Reader
-from gapa_lightning.loading.unpacking import Inputs
+from gapa_lightning.loading.unpacking import Examples, Inputs
 from gapa_lightning.tracing.borrowing import borrowed, weight_writes
+from gapa_lightning.tracing.call import BoundCall
 from gapa_lightning.tracing.independence import check_independence
-from gapa_lightning.tracing.outputs import select_output
 from gapa_lightning.tracing.site_finder import SiteCandidate, SiteFinder
 
 MIN_VALIDATION_ROWS = 10
-PROBE_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -32,24 +30,24 @@ class Inspection:
     hidden: list[SiteCandidate]
 
 
-def inspect_model(model: nn.Module, val: Reader, task: str | None, key: int | str | None) -> Inspection:
-    batches = list(itertools.islice(val, PROBE_BATCHES))
+def inspect_model(network: BoundCall, val: Reader, task: str | None) -> Inspection:
+    batches = val.first_examples()
     if not batches:
         raise no_validation_error()
-    with borrowed(model) as names:
+    with borrowed(network.model) as names:
         weight_writes(names)
         inputs, target = _probe(batches)
         finder = SiteFinder(names)
-        output = select_output(_first_call(finder, model, inputs), key)
+        output = network.select(_first_call(finder, network, inputs))
         layout = _layout(finder, output, [target, *(batch.target for batch in batches)], task)
         if not output.isfinite().all():
             raise non_finite_error("validation", inputs)
         layout.targets(target, output)
-        check_independence(model, names, inputs, len(target), key)
-        found = finder.found(output)
+        graph = check_independence(network, names, inputs, len(target))
+        found = finder.found(output, {len(tensor) for tensor in inputs.tensors() if tensor.ndim}, graph)
     if not found:
         raise GAPAError(
-            "The model's output does not depend on any activation that GAPA can see, such as ReLU, tanh "
+            "The model's output does not depend on any activation that GAPA can see, such as ReLU, sin "
             "or a recurrent layer. Use a network with a hidden layer, in plain PyTorch rather than "
             "TorchScript, whose forward neither detaches its output nor runs under inference_mode."
         )
@@ -80,20 +78,20 @@ def check_rows(rows: int, least: int, reader: Reader) -> None:
 def check_finite(output: Tensor, batch: Batch, reader: Reader) -> None:
     if not output.isfinite().all():
         raise non_finite_error(reader.name, batch.inputs)
-    if not batch.target.isfinite().all():
+    if (batch.target.isinf() if batch.partly_labelled else ~batch.target.isfinite()).any():
         raise GAPAError(f"The {reader.name} targets hold NaN or infinity. Remove those rows.")
 
 
 def non_finite_error(data: str, inputs: Inputs) -> GAPAError:
-    if all(tensor.isfinite().all() for tensor in inputs.tensors()):
+    if all(tensor.to_dense().isfinite().all() for tensor in inputs.tensors()):
         return GAPAError(f"The model gives NaN or infinity on the {data} data. Check if training diverged.")
     return GAPAError(f"The {data} inputs hold NaN or infinity. Remove or fill those values.")
 
 
-def _first_call(finder: SiteFinder, model: nn.Module, inputs: Inputs) -> Any:
+def _first_call(finder: SiteFinder, network: BoundCall, inputs: Inputs) -> Any:
     """The model's own error keeps its type, and gains what GAPA took for the inputs."""
     try:
-        return finder.run(model, inputs.map(torch.clone))
+        return finder.run(network.callee, inputs.map(torch.clone))
     except GAPAError:
         raise
     except Exception as error:
@@ -105,10 +103,15 @@ def _first_call(finder: SiteFinder, model: nn.Module, inputs: Inputs) -> Any:
         raise
 
 
-def _probe(batches: Sequence[Batch]) -> tuple[Inputs, Tensor]:
+def _probe(batches: Sequence[Examples]) -> tuple[Inputs, Tensor]:
     """A batch of several examples, made by joining two where the loader gives them one at a time."""
-    first = batches[0]
-    if len(first.target) > 1:
+    first = next((batch for batch in batches if len(batch.target) > 1), batches[0])
+    tensors = first.inputs.tensors()
+    leaves = [
+        leaf for leaf in pytree.tree_leaves((first.inputs.args, first.inputs.kwargs)) if torch.is_tensor(leaf)
+    ]
+    # Tensors inside an object, or the nodes of a graph, cannot be joined along their first axis.
+    if len(first.target) > 1 or len(leaves) < len(tensors) or not any(t.shape[:1] == (1,) for t in tensors):
         return first.inputs, first.target
     parts = [pytree.tree_flatten((b.inputs.args, b.inputs.kwargs, b.target)) for b in (first, batches[-1])]
     shapes = [[getattr(leaf, "shape", None) for leaf in leaves] for leaves, _ in parts]

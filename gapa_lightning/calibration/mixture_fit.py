@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from gapa_lightning.calibration.minimise import minimise
 
@@ -20,6 +21,14 @@ def fit_mixture(z: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     Returns the weights, means and variances, each `(*outputs, components)`.
     """
     rows, outputs = len(z), z.shape[1:]
+    if z.isnan().any():
+        # Each output has rows of its own. Components of weight 0 fill up the smaller mixtures.
+        columns = [fit_mixture(column[~column.isnan()]) for column in z.reshape(rows, -1).T]
+        parts = zip(zip(*columns, strict=True), (0.0, 0.0, 1.0), strict=True)
+        weights, means, variances = (
+            pad_sequence(list(part), True, fill).view(*outputs, -1) for part, fill in parts
+        )
+        return weights, means, variances
     bins = _binned(z.detach().double().reshape(rows, -1).T.clone())
     best = z.new_zeros((3, len(bins[0]), MAX_COMPONENTS), dtype=torch.float64)
     best[2] = 1

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from dataclasses import field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -71,6 +72,15 @@ class Prediction(Record, schema="prediction"):
     def _nonconformity(self, y: Tensor) -> Tensor:
         """The conformal score: larger for a worse prediction."""
         raise NotImplementedError
+
+    @staticmethod
+    def _joined(parts: Sequence["Prediction"]) -> Any:
+        """All examples of several batches. Those with fewer positions are filled up with NaN."""
+        values: dict[str, Any] = {}
+        for name in parts[0]._per_example:
+            if getattr(parts[0], name) is not None:
+                values[name] = _padded_cat([getattr(part, name) for part in parts])
+        return dataclasses.replace(parts[0], **values)
 
     def _exported(self, level: float) -> dict[str, Tensor]:
         return {"mean": self.mean, "variance": self.variance}
@@ -165,9 +175,10 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
     def _exported(self, level: float) -> dict[str, Tensor]:
         return super()._exported(level) | dict(zip(("lower", "upper"), self.interval(level), strict=True))
 
-    def _labelled(self, y: Tensor) -> Tensor | None:
-        """Which targets count, where some may be marked as ignored."""
-        return self._like_mean(y) != IGNORED if self._positional else None
+    def _labelled(self, y: Tensor) -> Tensor:
+        """Which targets count. NaN never does, nor -100 for a token or a pixel."""
+        y = self._like_mean(y)
+        return ~y.isnan() & (y != IGNORED) if self._positional else ~y.isnan()
 
     def _nonconformity(self, y: Tensor) -> Tensor:
         return -self._law.log_tail(self._standardised(y))
@@ -274,6 +285,17 @@ class ClassPrediction(Prediction, schema="class prediction"):
         if self._class_axis is None:
             return F.logsigmoid(torch.stack([-logits, logits], -1))
         return logits.log_softmax(self._class_axis)
+
+
+def _padded_cat(tensors: list[Tensor]) -> Tensor:
+    # A model's own squeeze() takes the batch axis from a batch of one.
+    ndim = max(1, *(tensor.ndim for tensor in tensors))
+    tensors = [tensor.reshape(*[1] * (ndim - tensor.ndim), *tensor.shape) for tensor in tensors]
+    sizes = [max(tensor.shape[axis] for tensor in tensors) for axis in range(ndim)]
+    pads = [[n for axis in range(ndim - 1, 0, -1) for n in (0, sizes[axis] - t.shape[axis])] for t in tensors]
+    return torch.cat(
+        [F.pad(t, pad, value=math.nan) if any(pad) else t for t, pad in zip(tensors, pads, strict=True)]
+    )
 
 
 # The task is known only at run time. To a type checker, a call's result has the methods of both kinds.

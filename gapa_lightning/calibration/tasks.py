@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from gapa_lightning.calibration import weights
+from gapa_lightning.calibration import skill, weights
 from gapa_lightning.calibration.noise import NoiseLaw
 from gapa_lightning.calibration.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.errors import GAPAError
@@ -70,9 +70,10 @@ class Task(ABC):
     def check_labels(self, target: Tensor, channels: int) -> None:  # noqa: B027
         """What can be told from the targets alone."""
 
-    def labelled(self, target: Tensor, positional: bool) -> Tensor | None:
-        """Which rows of `(..., channels)` targets count. None if they all do."""
-        return (target != IGNORED).all(-1) if positional else None
+    def labelled(self, target: Tensor, positional: bool) -> Tensor:
+        """Which rows of `(..., channels)` targets have a label. NaN marks an entry that has none."""
+        known = ~target.isnan().all(-1)
+        return known & (target != IGNORED).all(-1) if positional else known
 
     def looks_like_probabilities(self, output: Tensor) -> bool:
         return False
@@ -88,6 +89,10 @@ class Task(ABC):
     @abstractmethod
     def fit_weights(self, rows: ValidationRows, terms: Tensor, offset: Tensor, robust: bool) -> Tensor:
         """θ, with one entry on its first axis for each term."""
+
+    @abstractmethod
+    def skill(self, output: Tensor, target: Tensor) -> tuple[float, str]:
+        """How much better the output is than a constant, from 0 (not at all) to 1, and the score in words."""
 
     def fit_baseline(self, rows: ValidationRows) -> Tensor:
         """The total of the baseline, which is the same for every row."""
@@ -108,10 +113,14 @@ class Regression(Task):
     prediction_type, metrics = RegressionPrediction, ("nll", "crps", "cqm", "coverage90", "width90")
 
     def nll(self, output: Tensor, target: Tensor, total: Tensor, robust: bool = False) -> Tensor:
-        return (weights.student_nll if robust else weights.gaussian_nll)((target - output).square(), total)
+        loss = weights.student_nll if robust else weights.gaussian_nll
+        return loss((target - output).nan_to_num(0).square(), total) * ~target.isnan()
+
+    def skill(self, output: Tensor, target: Tensor) -> tuple[float, str]:
+        return skill.of_amounts(output, target)
 
     def fit_baseline(self, rows: ValidationRows) -> Tensor:
-        return _squared_residuals(rows).mean(0)
+        return _squared_residuals(rows).nanmean(0)
 
     def fit_weights(self, rows: ValidationRows, terms: Tensor, offset: Tensor, robust: bool) -> Tensor:
         if rows.own_noise is not None:
@@ -151,7 +160,7 @@ class Binary(Task):
     def check_labels(self, target: Tensor, channels: int) -> None:
         targets.checked_labels(target, channels if self.exclusive else 2)
 
-    def labelled(self, target: Tensor, positional: bool) -> Tensor | None:
+    def labelled(self, target: Tensor, positional: bool) -> Tensor:
         return (target != IGNORED).any(-1)
 
     def looks_like_probabilities(self, output: Tensor) -> bool:
@@ -159,6 +168,9 @@ class Binary(Task):
 
     def nll(self, output: Tensor, target: Tensor, total: Tensor, robust: bool = False) -> Tensor:
         return weights.class_nll(output / self.pooled(total).sqrt(), target, not self.exclusive)
+
+    def skill(self, output: Tensor, target: Tensor) -> tuple[float, str]:
+        return skill.of_labels(output, target, not self.exclusive)
 
     def fit_weights(self, rows: ValidationRows, terms: Tensor, offset: Tensor, robust: bool) -> Tensor:
         # The fit starts at a temperature of 1. A method that regresses on one-hot targets, and so has a noise

@@ -31,16 +31,17 @@ def fit_variance_weights(
     """`θ ≥ 0`, `(terms, channels)`, that minimises the Gaussian NLL of the variance `Σ θ·terms + offset`.
 
     `terms` is `(terms, rows, channels)` and its first is the constant 1. The others are `(rows, channels)`.
-    With `robust` it minimises `student_nll`.
+    A residual of NaN counts for nothing. With `robust` it minimises `student_nll`.
     """
     # With unit means the steps are the same in any units.
-    inverse, unit = _inverse(terms.mean(1)), squared_residuals.mean(0)
+    inverse, unit = _inverse(terms.mean(1)), squared_residuals.nanmean(0)
     basis = (terms * inverse[:, None]).permute(2, 0, 1).contiguous()
     squares, offset = (squared_residuals / unit).T[:, None], (offset / unit).T[:, None]
+    known, squares = ~squares.isnan(), squares.nan_to_num(0)
     weights = basis.new_full((len(basis), 1, len(terms)), 1 / len(terms))
     for _ in range(VARIANCE_STEPS):
         # At the optimum this ratio is 1 for every positive weight, and multiplying keeps weights positive.
-        precision = torch.baddbmm(offset, weights, basis).reciprocal_()
+        precision = torch.baddbmm(offset, weights, basis).reciprocal_().mul_(known)
         ratios = squares * precision
         if robust:
             ratios = ratios * (DEGREES + 1) / (DEGREES + ratios)
@@ -58,10 +59,11 @@ def refit_variance_weights(
     unit = (weights * sizes).sum(0)
     basis = terms[:, :rows] * _inverse(sizes)[:, None]
     residuals, offset = residuals[:rows] / unit.sqrt(), offset[:rows] / unit
+    known, residuals = ~residuals.isnan(), residuals.nan_to_num(0)
 
     def loss(log_shares: Tensor) -> Tensor:
         variance = (log_shares.clamp(-14, 14).exp()[:, None] * basis).sum(0) + offset
-        return (variance.log() / 2 - law.log_prob(residuals * variance.rsqrt())).mean(0).sum()
+        return ((variance.log() / 2 - law.log_prob(residuals * variance.rsqrt())) * known).mean(0).sum()
 
     # A share that starts at zero would get no gradient.
     start = (weights * sizes / unit + 0.02).log()

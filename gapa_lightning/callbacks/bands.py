@@ -5,19 +5,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from gapa_lightning.callbacks.predictors import find_predictor
+from gapa_lightning.compat.twins import EitherCallback
 from gapa_lightning.errors import GAPAError, check_positive
 from gapa_lightning.gapa.model import GAPA
+from gapa_lightning.loading.reader import RawBatch
 from gapa_lightning.plots import plot_band, plot_neuron, widened_grid
 from gapa_lightning.storage.files import atomic_write
 
 
-class BandPlotter(Callback):
+class BandPlotter(EitherCallback):
     """Draws the first test batch: `band.png` for a model of one input, and `neurons.png` for any GAPA.
 
     Args:
@@ -59,8 +61,9 @@ class BandPlotter(Callback):
     ) -> None:
         if batch_idx or dataloader_idx or not trainer.is_global_zero:
             return
-        predictor, unpacker = find_predictor(trainer, pl_module)
-        inputs, y = unpacker(batch)
+        predictor, splitter = find_predictor(trainer, pl_module)
+        examples = splitter.test(RawBatch(batch))[0]
+        inputs, y = examples.inputs, examples.target
         if len(inputs.args) != 1 or inputs.kwargs or not isinstance(x := inputs.args[0], Tensor):
             raise GAPAError("BandPlotter needs a model that takes one tensor. Remove this callback.")
         if x[0].numel() == y[0].numel() == 1 and torch.is_floating_point(y):

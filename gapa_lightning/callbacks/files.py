@@ -8,8 +8,9 @@ from lightning.pytorch.callbacks import Checkpoint
 from gapa_lightning.errors import GAPAError
 
 
-def calibration_name(fingerprint: str) -> str:
-    return f"gapa-{fingerprint[:12]}.pt"
+def calibration_name(fingerprint: str, label: str = "") -> str:
+    """`label` tells apart the callbacks of one run."""
+    return f"gapa-{fingerprint[:12]}{'-' * bool(label)}{label}.pt"
 
 
 def checkpoint_folder(trainer: Trainer, saver: Checkpoint | None) -> Path:
@@ -19,10 +20,17 @@ def checkpoint_folder(trainer: Trainer, saver: Checkpoint | None) -> Path:
     return Path(next(folder for folder in folders if folder and "://" not in str(folder)))
 
 
-def find_calibration(folders: list[Path], fingerprint: str, fitted_others: bool) -> Path:
+def find_calibration(folders: list[Path], fingerprint: str, labels: list[str], fitted_others: bool) -> Path:
+    """The first of the `labels` that has a file."""
     for folder in folders:
-        if (folder / calibration_name(fingerprint)).is_file():
-            return folder / calibration_name(fingerprint)
+        for path in (folder / calibration_name(fingerprint, label) for label in labels):
+            if path.is_file():
+                return path
+        if others := sorted(path.name for path in folder.glob(calibration_name(fingerprint, "*"))):
+            raise GAPAError(
+                f"These weights were calibrated by several callbacks, in {', '.join(others)}. Pass the same "
+                "callbacks in the same order, or name one file in gl.load."
+            )
     if fitted_others or any(path for folder in folders for path in folder.glob("gapa-*.pt")):
         raise GAPAError(
             "GAPA's calibration is for other weights than the ones now loaded. Pass the checkpoint that it "

@@ -1,14 +1,17 @@
 """GAPA-Free after `fit`, on a LightningModule that knows nothing of it."""
 
-import itertools
+import copy
+import re
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from lightning.fabric.utilities import move_data_to_device
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
@@ -16,30 +19,41 @@ from torch import Tensor
 
 from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS, no_validation_error
 from gapa_lightning.calibration.prediction import Prediction
+from gapa_lightning.callbacks.collector import PredictionCollector
 from gapa_lightning.callbacks.files import calibration_name, checkpoint_folder, find_calibration
 from gapa_lightning.callbacks.spawn import SpawnResult
-from gapa_lightning.compat.lightning import attached, has_validation, is_dev_run, read_own_checkpoint
+from gapa_lightning.compat.lightning import (
+    attached,
+    callbacks_of,
+    has_forward,
+    has_validation,
+    is_dev_run,
+    read_own_checkpoint,
+)
+from gapa_lightning.compat.twins import EitherCallback, is_a
 from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.gapa.fitting import check_data, fit_free
 from gapa_lightning.gapa.model import GAPA, restore
-from gapa_lightning.gapa.site_choice import make_plan
-from gapa_lightning.loading.reader import Reader, check_rereadable, is_in_memory
-from gapa_lightning.loading.unpacking import Unpacker, check_forward
+from gapa_lightning.gapa.setup import FitSetup, user_code
+from gapa_lightning.loading.reader import RawBatch, check_rereadable, is_in_memory
+from gapa_lightning.loading.unpacking import check_forward
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.options import GAPAOptions, takes
+from gapa_lightning.steps.splitter import Splitter
 from gapa_lightning.storage.files import read_torch_file
 from gapa_lightning.tracing.borrowing import borrowed, fingerprint
-from gapa_lightning.tracing.copying import check_copy, frozen_copy
+from gapa_lightning.tracing.copying import check_copy, frozen_copy, has_lazy_layers
 from gapa_lightning.trainer import data
 from gapa_lightning.trainer.data import check_strategy, ranks_of
-from gapa_lightning.trainer.scores import Scoreboard
+from gapa_lightning.trainer.scores import Scoreboard, predict_all
 
 
 @takes(GAPAOptions)
-class GAPACallback(Callback):
+class GAPACallback(EitherCallback):
     """Calibrates error bars when `fit` ends, saves them beside the checkpoints, and scores them in `test`.
 
-    It fits GAPA-Free, which needs validation data. The result is `.gapa`, and its file is `.path`.
+    It fits GAPA-Free, and learns what the model predicts by watching a copy run `validation_step`. The result
+    is `.gapa`, and its file is `.path`. After `trainer.predict`, the error bars are in `.predictions`.
 
     Args:
         weights: Which weights to calibrate: the "best" checkpoint or the "last" weights. By default the best
@@ -66,35 +80,91 @@ class GAPACallback(Callback):
         self._path: Path | None = None
         self._spawn_result = SpawnResult()
         self._scoreboard = Scoreboard()
+        # Deep copies, and whether this one has a result of its own. Some libraries train with a copy.
+        self._copies: list[weakref.ref[GAPACallback]] = []
+        self._has_run = False
+        # Only during a test or predict loop.
+        self._splitter: Splitter | None = None
         # The current test batch's prediction and target, for the report.
         self._tested: tuple[Prediction, Tensor] | None = None
+        self._collector = PredictionCollector()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_copies": [], "_splitter": None, "_tested": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(GAPACallback()) | state)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        duplicate = memo[id(self)] = type(self).__new__(type(self))
+        vars(duplicate).update(copy.deepcopy(self.__getstate__(), memo), _has_run=False)
+        self._copies = [*(ref for ref in self._copies if ref() is not None), weakref.ref(duplicate)]
+        return duplicate
+
+    def _runners(self) -> list["GAPACallback"]:
+        """This callback if it has run, and otherwise its copies that have."""
+        self._collect()
+        copies = [duplicate for ref in self._copies if (duplicate := ref()) is not None]
+        return (
+            [self] if self._has_run else [runner for duplicate in copies for runner in duplicate._runners()]
+        )
+
+    @property
+    def _runner(self) -> "GAPACallback":
+        if len(runners := self._runners()) > 1:
+            raise GAPAError(
+                f"This callback was copied, and {len(runners)} copies have each run. Give each model a "
+                "GAPACallback of its own."
+            )
+        return runners[0] if runners else self
 
     @property
     def gapa(self) -> GAPA:
         """The error bars, with their own copy of the weights that they were fitted for."""
-        self._collect()
-        if self._gapa is None:
+        if (gapa := self._runner._gapa) is None:
             raise GAPAError(
                 "GAPACallback has no result yet. Finish trainer.fit, or run test or predict with its "
                 "checkpoint. After an interrupted fit, call gl.fit(module, train_loader, val_loader)."
             )
-        return self._gapa
+        return gapa
+
+    @property
+    def predictions(self) -> Any:
+        """One `Prediction` on the CPU for all rows of the latest `trainer.predict`, in the loader's order.
+
+        For several loaders it is a list, with one for each.
+        """
+        return self._runner._collector.result()
 
     @property
     def path(self) -> Path | None:
         """The calibration's file, for `gl.load`. None until there is one."""
-        self._collect()
-        return self._path
+        return self._runner._path
 
     def _collect(self) -> None:
         if (result := self._spawn_result.receive()) is not None:
-            self._gapa, self._path = result
+            (self._gapa, self._path, self._collector), self._has_run = result, True
+            # A lambda does not survive the way back from a worker.
+            self._gapa._code.update(self._options.code)
 
     def _keep(self, trainer: Trainer, gapa: GAPA, path: Path | None) -> None:
         self._collect()
-        self._gapa, self._path = gapa, path
+        self._gapa, self._path, self._has_run = gapa, path, True
         if trainer.local_rank == 0:
-            self._spawn_result.send((gapa, path))
+            self._spawn_result.send((gapa, path, self._collector))
+
+    def _label(self, trainer: Trainer) -> str:
+        """What tells this callback's file and scores from those of the run's other GAPACallbacks."""
+        peers = [callback for callback in callbacks_of(trainer) if isinstance(callback, GAPACallback)]
+        names = [peer._output_name for peer in peers]
+        if len(peers) < 2:
+            return ""
+        return self._output_name if all(names) and len({*names}) == len(names) else str(peers.index(self))
+
+    @property
+    def _output_name(self) -> str:
+        output = self._options.stored_output
+        return "" if output is None else "_".join(re.findall(r"\w+", str(output).casefold()))
 
     # Before training: everything that can already be known to fail.
 
@@ -103,7 +173,8 @@ class GAPACallback(Callback):
         check_strategy(trainer)
         if isinstance(pl_module, PredictorModule):
             raise GAPAError(f"{type(pl_module).__name__} gives error bars by itself. Remove GAPACallback.")
-        check_forward(pl_module)
+        if self._options.unpack is not None:
+            check_forward(pl_module)
         if stage != "fit":
             return
         if not has_validation(trainer):
@@ -114,19 +185,30 @@ class GAPACallback(Callback):
                 'ModelCheckpoint(monitor="val_loss"), or pass weights="last".'
             )
 
+    def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A step that calls a missing `forward` would fail in the check, with no word of a remedy.
+        if not has_forward(pl_module) and not has_lazy_layers(pl_module):
+            with _aside(trainer, pl_module):
+                self._study(trainer, frozen_copy(pl_module), trained=False)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with _aside(trainer, pl_module):
-            model, unpacker = frozen_copy(pl_module), Unpacker(pl_module, self._options.unpack)
-            val = data.validation_reader(trainer, unpacker)
-            plan = make_plan(model, val, self._options)
-            ranks_of(trainer).from_first(lambda: self._check_copy(pl_module, model, val))
+            setup = self._study(trainer, frozen_copy(pl_module), trained=False)
+            self._check_copy(pl_module, setup)
             loaders = data.training_loaders(trainer)
             for loader in loaders:
                 check_rereadable("training", loader)
-            check_data(model, plan, val, MIN_VALIDATION_ROWS)
+            check_data(setup, setup.val, MIN_VALIDATION_ROWS)
             # Reading any other training data might advance its own random state, and so change the run.
             if all(map(is_in_memory, loaders)):
-                check_data(model, plan, data.training_reader(trainer, unpacker, 1))
+                check_data(setup, data.training_reader(trainer, 1).using(setup.splitter.training))
+
+    def _study(self, trainer: Trainer, model: LightningModule, trained: bool) -> FitSetup:
+        val, code = (
+            data.validation_reader(trainer, self._options.calibrate_on),
+            user_code(self._options, trainer),
+        )
+        return FitSetup.study(model, val, self._options, trainer, code, trained=trained)
 
     # After training.
 
@@ -140,7 +222,7 @@ class GAPACallback(Callback):
         trainer.save_checkpoint(rescue)
         try:
             gapa = self._calibrate(trainer, pl_module)
-            path = folder / calibration_name(gapa._fingerprint)
+            path = folder / calibration_name(gapa._fingerprint, self._label(trainer))
             self._keep(trainer, gapa, path)
             # Nodes need not share a file system.
             ranks.gather(lambda: gapa.save(path) if trainer.local_rank == 0 else None)
@@ -153,20 +235,25 @@ class GAPACallback(Callback):
 
     def _calibrate(self, trainer: Trainer, pl_module: LightningModule) -> GAPA:
         with _aside(trainer, pl_module):
-            model, unpacker = frozen_copy(pl_module), Unpacker(pl_module, self._options.unpack)
-            val, ranks = data.validation_reader(trainer, unpacker), ranks_of(trainer)
-            ranks.from_first(lambda: self._check_copy(pl_module, model, val))
+            model = frozen_copy(pl_module)
             # Rank 0's weights are the ones in the checkpoints: each rank has BatchNorm statistics of its own.
-            weights = ranks.from_first(lambda: self._chosen_weights(trainer, model))
+            weights = ranks_of(trainer).from_first(lambda: self._chosen_weights(trainer, model))
             model.load_state_dict(weights, strict=pl_module.strict_loading)
-            train = data.training_reader(trainer, unpacker, trainer.fit_loop.total_batch_idx + 1)
-            calibration = fit_free(model, train, val, self._options)
+            setup = self._study(trainer, model, trained=True)
+            self._check_copy(pl_module, setup, frozen_copy(pl_module))
+            fitted = fit_free(setup, data.training_reader(trainer, trainer.fit_loop.total_batch_idx + 1))
         # Like the user's module, the copy ends the fit on the CPU.
-        return GAPA(model.to(pl_module.device), calibration)
+        return GAPA(model.to(pl_module.device), fitted, setup.network.code)
 
-    def _check_copy(self, pl_module: LightningModule, model: LightningModule, val: Reader) -> None:
-        for batch in itertools.islice(val, 1):
-            check_copy(pl_module, model, batch.inputs, self._options.output)
+    def _check_copy(self, pl_module: LightningModule, setup: FitSetup, model: Any = None) -> None:
+        """`model` is a copy with the module's own weights, where the setup's has others."""
+        network = setup.network if model is None else replace(setup.network, model=model)
+
+        def check() -> None:
+            for batch in setup.val.first_examples()[:1]:
+                check_copy(pl_module, network, batch.inputs)
+
+        setup.val.ranks.from_first(check)
 
     def _chosen_saver(self, trainer: Trainer) -> ModelCheckpoint | None:
         """The callback whose best checkpoint is calibrated. None for the last weights."""
@@ -187,7 +274,16 @@ class GAPACallback(Callback):
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._scoreboard = Scoreboard()
+        self._start_loop(trainer, pl_module)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_loop(trainer, pl_module)
+        self._collector = PredictionCollector(trainer)
+
+    def _start_loop(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._recover(trainer, pl_module)
+        task = self.gapa._fitted.posterior.plan.layout.task_name
+        self._splitter = Splitter(self.gapa._network, task, trainer, pl_module)
 
     @torch.inference_mode(False)
     def _recover(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -196,19 +292,26 @@ class GAPACallback(Callback):
         loaded = fingerprint(pl_module)
         current = self._gapa is not None and self._gapa._fingerprint == loaded
         if all(ranks_of(trainer).gather(lambda: current)):
+            self._has_run = True
             self.gapa.to(pl_module.device)
             return
         folders = [Path(trainer.ckpt_path).parent] if trainer.ckpt_path else []
         folders.append(checkpoint_folder(trainer, self._chosen_saver(trainer)))
 
+        labels = [self._label(trainer), self._output_name, ""]
+
         def read() -> tuple[dict[str, Any], Path]:
-            path = find_calibration(folders, loaded, self._gapa is not None)
+            path = find_calibration(folders, loaded, labels, self._gapa is not None)
             return read_torch_file(path), path
 
         content, path = ranks_of(trainer).from_first(read)
-        self._keep(trainer, restore(content, frozen_copy(pl_module), str(path)), path)
-
-    on_predict_start = _recover
+        gapa = restore(content, frozen_copy(pl_module), str(path), user_code(self._options, trainer))
+        if self._options.stored_output not in (None, gapa._network.output):
+            raise GAPAError(
+                f"{path} is a calibration for output={gapa._network.output!r}, and this callback has "
+                f"output={self._options.output!r}. Use the options of the fit, or fit again."
+            )
+        self._keep(trainer, gapa, path)
 
     def on_test_batch_start(
         self,
@@ -219,24 +322,48 @@ class GAPACallback(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         # Before the step, which may change the batch, as by popping its labels.
-        inputs, target = Unpacker(pl_module, self._options.unpack)(batch)
-        inputs = inputs.map(torch.clone)
-        self._tested = self.gapa(*inputs.args, **inputs.kwargs), target.clone()
-        self._scoreboard.update(trainer.test_dataloaders, dataloader_idx, batch_idx, *self._tested)
+        assert self._splitter is not None
+        parts, self._tested = self._splitter.test(RawBatch(batch, dataloader_idx, batch_idx)), None
+        if parts:
+            prediction = predict_all(self.gapa, [part.inputs.map(torch.clone) for part in parts])
+            self._tested = prediction, torch.cat([part.target for part in parts])
+            self._scoreboard.update(trainer.test_dataloaders, dataloader_idx, batch_idx, *self._tested)
+
+    def on_predict_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        def predict() -> Prediction:
+            assert self._splitter is not None
+            calls = self._splitter.inputs(RawBatch(batch, dataloader_idx, batch_idx), predicting=True)
+            return predict_all(self.gapa, [inputs.map(torch.clone) for inputs in calls])
+
+        self._collector.add(dataloader_idx, predict)
+
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._collector.finish(trainer)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._scoreboard.log(pl_module, "test_gapa")
+        self._scoreboard.log(pl_module, f"test_gapa_{self._label(trainer)}".rstrip("_"))
         self._tested = None
 
     @torch.inference_mode(False)
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._splitter = None
         self.gapa.cpu()
 
-    on_predict_end = on_test_end
+    def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.on_test_end(trainer, pl_module)
+        self._keep(trainer, self.gapa, self._path)
 
 
 def _monitor(trainer: Trainer) -> ModelCheckpoint | None:
-    monitors = [c for c in trainer.checkpoint_callbacks if isinstance(c, ModelCheckpoint) and c.monitor]
+    savers: list[Any] = trainer.checkpoint_callbacks
+    monitors = [c for c in savers if is_a(c, "callbacks.ModelCheckpoint") and c.monitor]
     return next((monitor for monitor in monitors if monitor.save_top_k != 0), None)
 
 

@@ -10,8 +10,10 @@ from gapa_lightning.calibration.prediction import Prediction
 from gapa_lightning.callbacks.gapa import GAPACallback
 from gapa_lightning.compat.lightning import callbacks_of
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.loading.unpacking import Unpacker
+from gapa_lightning.loading.reader import RawBatch
 from gapa_lightning.modules.predictor import PredictorModule
+from gapa_lightning.steps.splitter import Splitter
+from gapa_lightning.trainer.scores import predict_all
 
 
 def has_error_bars(callbacks: Iterable[Callback], pl_module: LightningModule) -> bool:
@@ -27,21 +29,31 @@ def check_error_bars(trainer: Trainer, pl_module: LightningModule) -> None:
 
 def find_predictor(
     trainer: Trainer, pl_module: LightningModule
-) -> tuple[Callable[..., Prediction], Unpacker]:
+) -> tuple[Callable[..., Prediction], Splitter]:
+    """During a test or predict loop. Of several GAPACallbacks it is the first's."""
     check_error_bars(trainer, pl_module)
     if isinstance(pl_module, PredictorModule):
-        return getattr(pl_module, "gapa", pl_module), pl_module.unpacker
+        return getattr(pl_module, "gapa", pl_module), pl_module._splitter
     callback = _gapa_callback(trainer)
-    return callback.gapa, Unpacker(pl_module, callback._options.unpack)
+    assert callback._splitter is not None
+    return callback.gapa, callback._splitter
 
 
-def tested_batch(trainer: Trainer, pl_module: LightningModule, outputs: Any) -> tuple[Prediction, Tensor]:
-    """The prediction and the target of the test step that has just returned `outputs`."""
+def tested_batch(
+    trainer: Trainer, pl_module: LightningModule, outputs: Any
+) -> tuple[Prediction, Tensor] | None:
+    """The prediction and the target of the test step that has just returned `outputs`, if it had any."""
     if isinstance(pl_module, PredictorModule):
-        return outputs["prediction"], outputs["target"]
-    tested = _gapa_callback(trainer)._tested
-    assert tested is not None
-    return tested
+        return outputs and (outputs["prediction"], outputs["target"])
+    return _gapa_callback(trainer)._tested
+
+
+def predicted_batch(trainer: Trainer, pl_module: LightningModule, batch: RawBatch) -> Prediction:
+    """The prediction for the batch of the predict step that has just run."""
+    predictor, splitter = find_predictor(trainer, pl_module)
+    if isinstance(pl_module, PredictorModule):
+        return predict_all(predictor, splitter.inputs(batch))
+    return _gapa_callback(trainer)._collector.current()
 
 
 def _gapa_callback(trainer: Trainer) -> GAPACallback:

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import CometLogger, Logger, MLFlowLogger
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from matplotlib.figure import Figure
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from gapa_lightning.callbacks.columns import writing
 from gapa_lightning.callbacks.predictors import check_error_bars, tested_batch
+from gapa_lightning.compat.twins import EitherCallback, is_a
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.report.evidence import Evidence
 from gapa_lightning.report.page import Page
@@ -20,7 +20,7 @@ from gapa_lightning.trainer.data import flattened, ranks_of
 from gapa_lightning.trainer.scores import Scoreboard, without_repeats
 
 
-class ReportWriter(Callback):
+class ReportWriter(EitherCallback):
     """Writes one HTML page for each test loader, and hands its plots to the loggers that take figures.
 
     Use it beside a `GAPACallback`, or with a module that gives error bars by itself.
@@ -69,12 +69,9 @@ class ReportWriter(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        scored = (
-            trainer.test_dataloaders,
-            dataloader_idx,
-            batch_idx,
-            *tested_batch(trainer, pl_module, outputs),
-        )
+        if (tested := tested_batch(trainer, pl_module, outputs)) is None:
+            return
+        scored = trainer.test_dataloaders, dataloader_idx, batch_idx, *tested
         self._scoreboard.update(*scored)
         if real := without_repeats(*scored):
             self._evidence.setdefault(dataloader_idx, Evidence(ranks_of(trainer))).add(*real)
@@ -121,10 +118,10 @@ def _context(loader: Any) -> Context | None:
     return rows.context if isinstance(rows, TableRows) and ordered else None
 
 
-def _log_figure(logger: Logger, name: str, figure: Figure, step: int) -> None:
-    if isinstance(logger, MLFlowLogger):
+def _log_figure(logger: Any, name: str, figure: Figure, step: int) -> None:
+    if is_a(logger, "loggers.MLFlowLogger"):
         logger.experiment.log_figure(logger.run_id, figure, f"{name}.png")
-    elif isinstance(logger, CometLogger):
+    elif is_a(logger, "loggers.CometLogger"):
         logger.experiment.log_figure(name, figure, step=step)
     elif hasattr(logger, "log_image"):
         logger.log_image(name, [figure])

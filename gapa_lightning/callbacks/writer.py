@@ -8,17 +8,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
 from gapa_lightning.calibration.conformal import check_level
 from gapa_lightning.calibration.prediction import Prediction
 from gapa_lightning.callbacks.columns import for_spreadsheets, prediction_table, writing
-from gapa_lightning.callbacks.predictors import find_predictor, has_error_bars
+from gapa_lightning.callbacks.predictors import has_error_bars, predicted_batch
 from gapa_lightning.compat.lightning import callbacks_of
+from gapa_lightning.compat.twins import EitherCallback
 from gapa_lightning.datamodules.table import TableDataModule
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.loading.reader import RawBatch
 from gapa_lightning.storage.files import StrPath, atomic_write
 from gapa_lightning.tables.datasets import NewRows, OwnRows
 from gapa_lightning.trainer.data import flattened, ranks_of
@@ -26,7 +28,7 @@ from gapa_lightning.trainer.data import flattened, ranks_of
 WRITERS = {".csv": pyarrow.csv.CSVWriter, ".parquet": pyarrow.parquet.ParquetWriter}
 
 
-class PredictionWriter(Callback):
+class PredictionWriter(EitherCallback):
     """Writes a `predict` run to CSV or Parquet. An earlier file stays until the new one is complete.
 
     Args:
@@ -85,9 +87,7 @@ class PredictionWriter(Callback):
     ) -> None:
         is_plain = isinstance(outputs, Tensor) and not has_error_bars(callbacks_of(trainer), pl_module)
         if not (isinstance(outputs, Prediction) or is_plain):
-            predictor, unpacker = find_predictor(trainer, pl_module)
-            inputs = unpacker.inputs(batch)
-            outputs = predictor(*inputs.args, **inputs.kwargs)
+            outputs = predicted_batch(trainer, pl_module, RawBatch(batch, dataloader_idx, batch_idx))
         own = batch[-1] if isinstance(batch, tuple | list) and isinstance(batch[-1], OwnRows) else None
         self._exchange(trainer, prediction_table(outputs, own, level=self._level, conformal=self._conformal))
 

@@ -1,16 +1,29 @@
 """Lightning's private names, and behaviour that differs between its versions."""
 
+import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from types import SimpleNamespace
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import Callback, LightningModule, Trainer, utilities
 from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.utilities import seed
+from lightning_utilities.core import rank_zero
 from torch import nn
 
+from gapa_lightning.compat.twins import PACKAGES, is_a
+
+BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
 rank_zero_info, rank_zero_warn = utilities.rank_zero_info, utilities.rank_zero_warn
+isolate_rng = seed.isolate_rng
+
+
+def info_logger() -> logging.Logger:
+    """Where `rank_zero_info` writes, which depends on the package that was imported last."""
+    return rank_zero.log
 
 
 def callbacks_of(trainer: Trainer) -> list[Callback]:
@@ -19,6 +32,10 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 
 def is_dev_run(trainer: Trainer) -> bool:
     return bool(getattr(trainer, "fast_dev_run", False))
+
+
+def returns_predictions(trainer: Trainer) -> bool:
+    return trainer.predict_loop.return_predictions
 
 
 def has_validation(trainer: Trainer) -> bool:
@@ -55,21 +72,48 @@ def validating(trainer: Trainer) -> Iterator[None]:
         trainer.state.stage = stage
 
 
-def as_if_validating(module: LightningModule) -> Any:
-    """`validating` for a module that may have no Trainer."""
+def transferred_alone(model: Any, batch: Any, loader: int, device: Any, datamodule: Any = None) -> Any:
+    """`transferred` where no Trainer runs. As in a Trainer, a DataModule's hook overrules the model's."""
+    owners = [owner for owner in (datamodule, model) if is_a(owner, "LightningModule", "LightningDataModule")]
+    if not owners:
+        return move_data_to_device(batch, device)
     stages = dict.fromkeys(("training", "testing", "predicting", "sanity_checking"), False)
-    stand_in = SimpleNamespace(validating=True, **stages)
-    return validating(module._trainer) if module._trainer else attached(module, stand_in)
+    with ExitStack() as stack:
+        for owner in owners:
+            stack.enter_context(attached(owner, _Overlay(trainer_of(owner), validating=True, **stages)))
+        for hook in BATCH_HOOKS:
+            owner = next((owner for owner in owners if overrides(owner, hook)), owners[0])
+            batch = getattr(owner, hook)(batch, *([device] if hook == BATCH_HOOKS[1] else []), loader)
+    return batch
 
 
-def attach(module: LightningModule, trainer: Any) -> Any:
-    """Give the module a Trainer without telling it or its children. Returns the one that it had."""
-    own, module._trainer = module._trainer, trainer
+class _Overlay:
+    def __init__(self, trainer: Any, **values: Any) -> None:
+        vars(self).update(values, _trainer=trainer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._trainer, name)
+
+
+def overrides(owner: Any, hook: str) -> bool:
+    """Whether the object has this hook, and it is not the default of either Lightning package."""
+    home = getattr(getattr(owner, hook, None), "__module__", None)
+    return hasattr(owner, hook) and not str(home).startswith(tuple(f"{name}.core." for name in PACKAGES))
+
+
+def trainer_of(owner: Any) -> Any:
+    return vars(owner).get("_trainer", vars(owner).get("trainer"))
+
+
+def attach(owner: Any, trainer: Any) -> Any:
+    """Give a module or a DataModule a Trainer, without telling its children. Returns the one that it had."""
+    own = trainer_of(owner)
+    vars(owner)["_trainer" if isinstance(owner, nn.Module) else "trainer"] = trainer
     return own
 
 
 @contextmanager
-def attached(module: LightningModule, trainer: Any) -> Iterator[None]:
+def attached(module: Any, trainer: Any) -> Iterator[None]:
     own = attach(module, trainer)
     try:
         yield

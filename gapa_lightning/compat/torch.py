@@ -1,5 +1,6 @@
 """torch's private names, and behaviour that differs between its versions."""
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -99,3 +100,24 @@ class MoveHooks(nn.Module):
         super()._apply(fn, recurse)
         self._after_move()
         return self
+
+
+def function_name(func: Any) -> str:
+    """The same for `torch.sin`, `Tensor.sin_` and `Tensor.__sin__`."""
+    return getattr(func, "__name__", "").strip("_")
+
+
+def is_in_place(func: Any, kwargs: dict[str, Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    operator = name in ("__setitem__", "__iand__", "__ior__", "__ipow__", "__imod__")
+    return operator or (name.endswith("_") and not name.endswith("__")) or bool(kwargs.get("inplace"))
+
+
+@functools.cache
+def is_pointwise(name: str) -> bool:
+    """Whether torch's function of this name treats each entry by itself. Aliases carry no tag."""
+    if name.startswith(("special_", "arc")) or name in ("rpow", "rdiv", "absolute", "multiply", "divide"):
+        return "softmax" not in name
+    operator = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
+    overloads = operator.overloads() if hasattr(operator, "overloads") else ()  # type: ignore[union-attr]
+    return any(torch.Tag.pointwise in getattr(operator, overload).tags for overload in overloads)

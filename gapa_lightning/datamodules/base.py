@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from gapa_lightning.compat.twins import EitherDataModule
 from gapa_lightning.datamodules.download import Source, fetch, local_file, sample_file
 from gapa_lightning.errors import GAPAError, check_positive
 from gapa_lightning.loading.reader import EVALUATION_BATCH_SIZE, Pair
@@ -55,7 +55,7 @@ def split_rows(x: Tensor, y: Tensor, *, val: int, test: int, seed: int | None = 
     return dict(zip(("train", "val", "test"), zip(x.split(sizes), y.split(sizes), strict=True), strict=True))
 
 
-class SplitDataModule(LightningDataModule, ABC):
+class SplitDataModule(EitherDataModule, ABC):
     """After `setup`, `splits["train"]`, `splits["val"]` and `splits["test"]` are each a pair `(x, y)`."""
 
     def __init__(self, *, batch_size: int) -> None:

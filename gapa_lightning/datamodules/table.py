@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader
 
+from gapa_lightning.compat.twins import EitherDataModule
 from gapa_lightning.datamodules.base import EVALUATION_BATCH_SIZE, Pair, already_collated
 from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.loading.ranks import Ranks
@@ -20,7 +20,7 @@ from gapa_lightning.tables.reading import SPLIT_NAMES, LearntTable, read_again, 
 from gapa_lightning.tables.split import Split
 
 
-class TableDataModule(LightningDataModule):
+class TableDataModule(EitherDataModule):
     """A CSV, TSV, Parquet or xlsx table of numbers, text and dates, with a column to predict.
 
     What `fit` learns about the columns and the split goes into the checkpoint, and later runs follow it.

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from gapa_lightning.gapa.embedding import Embedding, fit_embedding
 from gapa_lightning.gapa.plan import Plan, Trace
-from gapa_lightning.loading.sampling import scramble
 from gapa_lightning.storage.records import Record
+from gapa_lightning.tracing.ragged import uneven_weights
 
 KMEANS_STEPS = 6
 # In so few dimensions stored vectors lie too close together for a float32 search, and float64 is cheap.
@@ -22,9 +22,7 @@ def joint_vectors(trace: Trace, plan: Plan) -> Tensor:
     if not plan.joint_sequence:
         return pre if pre.ndim == 2 else pre.mean(tuple(range(1, pre.ndim - 1)))
     # A position that the output does not depend on is padding, however the model masks it.
-    cotangent = 1 + (scramble(torch.arange(trace.output[0].numel(), device=pre.device)) % 64) / 64
-    cotangent = cotangent.view(trace.output.shape[1:]).expand_as(trace.output).to(trace.output.dtype)
-    live = (trace.pull_back([plan.joint_site], cotangent)[0] != 0).any(-1)
+    live = (trace.pull_back([plan.joint_site], uneven_weights(trace.output))[0] != 0).any(-1)
     if (unpadded := trace.unpadded(plan.joint_site)) is not None:
         live &= unpadded
     return torch.where(live[..., None], pre, 0).sum(1) / live.sum(1, keepdim=True).clamp_min(1)

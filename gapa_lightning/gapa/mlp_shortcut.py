@@ -67,7 +67,8 @@ class PlainMLP:
     def find(cls, model: nn.Module, names: Mapping[nn.Module, str], plan: Plan) -> "PlainMLP | None":
         # A subclass may have another forward, so the mark must be the class's own.
         network = model.network if "_is_scaled_mlp" in vars(type(model)) else model
-        if type(network) is not nn.Sequential or plan.layout.wide or plan.output is not None:
+        plainly = plan.call is None or not (plan.call.module or {"predict", "output"} & {*plan.call.needs})
+        if type(network) is not nn.Sequential or plan.sketched or plan.output is not None or not plainly:
             return None
         layers: list[tuple[nn.Module, SiteKey | None]] = []
         calls: Counter[nn.Module] = Counter()

@@ -6,17 +6,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.calibration.prediction import AnyPrediction
+from gapa_lightning.calibration.prediction import AnyPrediction, Prediction
+from gapa_lightning.compat.lightning import transferred_alone
 from gapa_lightning.compat.torch import MoveHooks, module_names
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.gapa.export import export_program
 from gapa_lightning.gapa.mlp_shortcut import PlainMLP
 from gapa_lightning.gapa.plan import Trace, trace
 from gapa_lightning.gapa.posterior import FittedGAPA
-from gapa_lightning.loading.unpacking import Inputs
+from gapa_lightning.loading.reader import RawBatch, in_own_order
+from gapa_lightning.loading.unpacking import Inputs, for_model
+from gapa_lightning.steps.splitter import Splitter
 from gapa_lightning.storage.files import StrPath, atomic_write, read_torch_file
 from gapa_lightning.storage.formats import stamp, upgraded
 from gapa_lightning.tracing.borrowing import borrowed, device_of, fingerprint, weight_writes
+from gapa_lightning.tracing.call import BoundCall, UserCode
 from gapa_lightning.tracing.copying import frozen_copy
 
 
@@ -29,6 +33,7 @@ class GAPA(MoveHooks):
         model: The network, also kept as the attribute `model`. `.to()` moves or casts it. The GPs follow
             it, and keep their own precision.
         calibration: What a fit learnt about that network.
+        code: The functions that the fit was given.
 
     Example:
         >>> import torch
@@ -46,26 +51,64 @@ class GAPA(MoveHooks):
 
     __call__: Callable[..., AnyPrediction]
 
-    def __init__(self, model: nn.Module, calibration: FittedGAPA) -> None:
+    def __init__(self, model: nn.Module, calibration: FittedGAPA, code: UserCode | None = None) -> None:
         super().__init__()
         self.model = model
         self._fitted = calibration
+        self._code = code or UserCode()
         self._fingerprint = fingerprint(model)
         self._study_model()
 
     def forward(self, *args: Any, **kwargs: Any) -> AnyPrediction:
-        """Predict a batch, given as the model's own arguments.
+        """Predict a batch, given as the model's own arguments. With `predict=`, it takes the whole batch.
+
+        Numpy arrays, and floats of another precision than the model's, are converted where it needs that.
 
         Returns:
             A `RegressionPrediction` or a `ClassPrediction`, shaped like the model's output.
         """
         self._check_weights()
-        inputs, shortcut = Inputs(args, kwargs), self._shortcut
+        try:
+            return self._call(Inputs(args, kwargs))
+        except (RuntimeError, TypeError, AttributeError, ValueError):
+            # Only a model that fails is helped, since one that converts its own inputs knows better.
+            if (converted := for_model(Inputs(args, kwargs), self.model)) is None:
+                raise
+        return self._call(converted)
+
+    def predict(self, loader: Any) -> AnyPrediction:
+        """Predict every row of a loader, in this process.
+
+        Args:
+            loader: A DataLoader or any iterable of batches like the validation loader's, with or without
+                their targets.
+
+        Returns:
+            One prediction, on the CPU. Rows are in the loader's order, or its data set's where it shuffles.
+            Batches with fewer tokens or pixels than others are filled up with NaN.
+        """
+        network, parts, device = self._network, [], device_of(self.model)
+        splitter = Splitter(network, self._fitted.posterior.plan.layout.task_name)
+        for number, batch in enumerate(in_own_order(loader)):
+            with borrowed(self.model):
+                batch = transferred_alone(self.model, batch, 0, device, network.needed("datamodule"))
+            calls = splitter.inputs(RawBatch(batch, 0, number))
+            parts += [self(*inputs.args, **inputs.kwargs).to("cpu") for inputs in calls]
+        if not parts:
+            raise GAPAError("The loader yields no batches. Give it data.")
+        return Prediction._joined(parts)
+
+    @property
+    def _network(self) -> BoundCall:
+        return self._fitted.posterior.plan.bound(self.model, self._code)
+
+    def _call(self, inputs: Inputs) -> AnyPrediction:
+        shortcut = self._shortcut
         if shortcut is not None and shortcut.takes(inputs):
             with torch.inference_mode(False), torch.set_grad_enabled(False):
-                return self._predict(shortcut.trace(args[0]))
+                return self._predict(shortcut.trace(inputs.args[0]))
         with borrowed(self.model, self._names) as names:
-            return self._predict(trace(self.model, names, self._fitted.posterior.plan, inputs))
+            return self._predict(trace(self._bound, names, self._fitted.posterior.plan, inputs))
 
     def _predict(self, seen: Trace) -> AnyPrediction:
         if seen.output.device != self._fitted.calibration.constant.device:
@@ -109,7 +152,7 @@ class GAPA(MoveHooks):
             ['mean', 'variance', 'lower', 'upper']
         """
         # A frozen copy keeps the weights' own gradients out of the graph.
-        return export_program(GAPA(frozen_copy(self.model), self._fitted), example, level)
+        return export_program(GAPA(frozen_copy(self.model), self._fitted, self._code), example, level)
 
     def train(self, mode: bool = True) -> Self:
         """The model's mode is the user's. Predictions are always made in eval mode."""
@@ -123,9 +166,13 @@ class GAPA(MoveHooks):
         # A cast to lower precision changes the fingerprint, but not which network this is.
         self._fingerprint = fingerprint(self.model)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_bound": None, "_shortcut": None}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy studies its own model at its first prediction. A release pickled `_fitted` as `_calibration`.
-        super().__setstate__({"_fitted": state.pop("_calibration", None)} | state | {"_names": {}})
+        defaults = {"_fitted": state.pop("_calibration", None), "_code": UserCode()}
+        super().__setstate__(defaults | state | {"_names": {}})
 
     def _check_weights(self) -> None:
         if next(iter(self._names), None) is self.model and weight_writes(self._names) == self._writes:
@@ -140,15 +187,18 @@ class GAPA(MoveHooks):
     def _study_model(self) -> None:
         self._names = module_names(self.model)
         self._writes = weight_writes(self._names)
+        self._bound = self._network
         self._shortcut = PlainMLP.find(self.model, self._names, self._fitted.posterior.plan)
 
 
-def load(path: StrPath, model: nn.Module) -> GAPA:
+def load(path: StrPath, model: nn.Module, **code: Any) -> GAPA:
     """Read a calibration that `gapa.save` or `GAPACallback` wrote.
 
     Args:
         path: The calibration's file.
         model: The network, already holding the weights that were calibrated. Other weights are refused.
+        **code: What the fit was given and a file cannot hold: `predict`, a function as `output` and, for
+            `gapa.predict`, `unpack` or a `datamodule` that has batch hooks.
 
     Returns:
         A `GAPA` around `model`, on the model's device.
@@ -165,16 +215,22 @@ def load(path: StrPath, model: nn.Module) -> GAPA:
         >>> torch.equal(gl.load("uncertainty.pt", model)(x).std, gapa(x).std)
         True
     """
-    return restore(read_torch_file(path), model, str(path))
+    for name in code:
+        if name not in ("predict", "target", "unpack", "output", "datamodule"):
+            raise TypeError(f"gl.load got the unknown argument {name!r}.")
+    gapa = restore(read_torch_file(path), model, str(path), UserCode(code))
+    for name in ("predict", "output"):
+        gapa._network.needed(name)
+    return gapa
 
 
-def restore(content: dict[str, Any], model: nn.Module, source: str) -> GAPA:
+def restore(content: dict[str, Any], model: nn.Module, source: str, code: UserCode) -> GAPA:
     otherwise = (
         "is not a GAPA calibration. Pass a file that gapa.save or GAPACallback wrote; open a checkpoint "
         "with its module's load_from_checkpoint."
     )
     content = upgraded(content, "calibration", source, otherwise)
-    gapa = GAPA(model, FittedGAPA.from_state(content["calibration"]).to(device_of(model)))
+    gapa = GAPA(model, FittedGAPA.from_state(content["calibration"]).to(device_of(model)), code)
     if gapa._fingerprint != content["fingerprint"]:
         raise GAPAError(
             f"{source} is a calibration for other weights than this model's. Load the checkpoint that it "

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from gapa_lightning.calibration.layout import OutputLayout
 from gapa_lightning.loading.unpacking import Inputs
 from gapa_lightning.storage.records import Record
-from gapa_lightning.tracing.outputs import select_output
+from gapa_lightning.tracing.call import BoundCall, Call, UserCode
+from gapa_lightning.tracing.ragged import RowOwners, find_owners
 from gapa_lightning.tracing.sites import Site, SiteKey
 from gapa_lightning.tracing.tracer import SiteValues, Tracer
 
@@ -23,8 +24,18 @@ class Plan(Record, schema="plan"):
     joint_site: Site | None
     # Whether the joint site runs along a sequence, which may be padded.
     joint_sequence: bool
-    output: str | int | None
+    output: Any
     layout: OutputLayout
+    # None in a file from before steps were followed.
+    call: Call | None = None
+
+    def bound(self, model: nn.Module, code: UserCode) -> BoundCall:
+        return BoundCall(model, self.call or Call(), self.output, code)
+
+    @cached_property
+    def sketched(self) -> bool:
+        """Whether the exact variance would take too many backward passes."""
+        return self.layout.wide or any(site.rows == "shared" for site in self.sites)
 
     @cached_property
     def wanted(self) -> dict[SiteKey, Site]:
@@ -38,40 +49,48 @@ class Trace:
     output: Tensor
     shape: torch.Size
     values: dict[SiteKey, SiteValues]
+    owners: dict[SiteKey, RowOwners] = field(default_factory=dict, kw_only=True)
 
     def pre(self, site: Site) -> Tensor:
         """The pre-activations `(batch, *positions, neurons)`, in float32 or better."""
-        return precise(site.arrange(self.values[site.key].pre, self.output.shape[0]))
+        return self._arranged(site, self.values[site.key].pre)
 
     def post(self, site: Site) -> Tensor:
-        return precise(site.arrange(self.values[site.key].post, self.output.shape[0]))
+        return self._arranged(site, self.values[site.key].post)
+
+    def _arranged(self, site: Site, values: Tensor) -> Tensor:
+        if site.rows == "ragged":
+            return precise(self.owners[site.key].padded(site.flat(values)))
+        return precise(site.arrange(values, self.output.shape[0]))
 
     def unpadded(self, site: Site) -> Tensor | None:
         """`(batch, positions)`, where the site runs along a sequence whose padding the model declared."""
+        if site.rows == "ragged":
+            return self.owners[site.key].unpadded
         mask = self.values[site.key].unpadded
         return mask if mask is not None and mask.shape == self.pre(site).shape[:-1] else None
 
-    def labelled(self, plan: Plan, target: Tensor) -> Tensor | None:
+    def labelled(self, plan: Plan, target: Tensor) -> Tensor:
         """`(batch, positions)`: which rows of an arranged target are neither ignored nor padding."""
         layout = plan.layout
         known = layout.task.labelled(target, layout.positional)
         unpadded = self.unpadded(plan.sites[-1]) if layout.positional else None
-        if known is None or unpadded is None or unpadded.shape != known.shape:
+        if unpadded is None or unpadded.shape != known.shape:
             return known
         return known & unpadded
 
     def pull_back(self, sites: list[Site], cotangent: Tensor, create_graph: bool = False) -> list[Tensor]:
         """`cotangentᵀ ∂output/∂activation` for each site, arranged like its pre-activations."""
-        edges = [self.values[site.key].edge for site in sites]
-        gradients = torch.autograd.grad(
-            self.output,
-            edges,  # type: ignore[arg-type]
-            cotangent,
-            retain_graph=True,
-            create_graph=create_graph,
+        gradients = self.gradients(sites, cotangent, create_graph)
+        return [self._arranged(site, gradient) for site, gradient in zip(sites, gradients, strict=True)]
+
+    def gradients(
+        self, sites: list[Site], cotangent: Tensor, create_graph: bool = False
+    ) -> tuple[Tensor, ...]:
+        edges: Any = [self.values[site.key].edge for site in sites]
+        return torch.autograd.grad(
+            self.output, edges, cotangent, retain_graph=True, create_graph=create_graph
         )
-        examples = self.output.shape[0]
-        return [precise(site.arrange(g, examples)) for site, g in zip(sites, gradients, strict=True)]
 
 
 def precise(values: Tensor) -> Tensor:
@@ -89,12 +108,22 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def trace(
-    model: nn.Module, names: Mapping[nn.Module, str], plan: Plan, inputs: Inputs, *, propagate: bool = True
+    network: BoundCall, names: Mapping[nn.Module, str], plan: Plan, inputs: Inputs, *, propagate: bool = True
 ) -> Trace:
     """Run a `borrowed` model. With `propagate`, the output can be differentiated at the sites."""
-    differentiated = {site.key for site in plan.sites} if propagate else set()
+    ragged = [site for site in plan.wanted.values() if site.rows == "ragged"]
+    differentiated = {site.key for site in (plan.sites if propagate else []) + ragged}
     if plan.joint_site is not None and plan.joint_sequence:
         differentiated.add(plan.joint_site.key)
-    tracer = Tracer(names, plan.wanted, differentiated, twice=propagate and plan.layout.wide)
-    output = select_output(tracer.run(model, inputs), plan.output)
-    return Trace(plan.layout.batched(output), output.shape, tracer.values)
+    tracer = Tracer(names, plan.wanted, differentiated, twice=propagate and plan.sketched)
+    output = network.select(tracer.run(network.callee, inputs))
+    seen = Trace(plan.layout.batched(output), output.shape, tracer.values)
+    if ragged:
+
+        def flat_gradients(cotangent: Tensor) -> list[Tensor]:
+            return [site.flat(g) for site, g in zip(ragged, seen.gradients(ragged, cotangent), strict=True)]
+
+        seen.owners.update(
+            zip((site.key for site in ragged), find_owners(seen.output, flat_gradients), strict=True)
+        )
+    return seen

@@ -17,7 +17,7 @@ SIGN_PERIOD = 2**16
 
 def propagate(trace: Trace, plan: Plan, variances: list[Tensor]) -> Tensor:
     """`V`, shaped like the output. `variances` holds `(batch, *positions, neurons)` for each site."""
-    method = sketched_variance if plan.layout.wide else exact_variance
+    method = sketched_variance if plan.sketched else exact_variance
     return method(trace, plan.sites, variances)
 
 
@@ -77,7 +77,8 @@ def _position_keys(trace: Trace, site: Site, number: int) -> Tensor:
     keys = scramble(torch.full((), number, device=pre.device))
     if unpadded is not None:
         return scramble(keys + unpadded.cumsum(1) - 1)
-    for size in pre.shape[1:-1]:
+    # Examples that share activations need signs of their own for each row.
+    for size in pre.shape[site.rows != "shared" : -1]:
         keys = scramble(keys[..., None] + torch.arange(size, device=pre.device))
     return keys
 

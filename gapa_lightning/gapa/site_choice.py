@@ -3,30 +3,29 @@
 import difflib
 from collections.abc import Sequence
 
-from torch import nn
-
 from gapa_lightning.calibration.inspection import inspect_model
 from gapa_lightning.compat.torch import module_names
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.gapa.plan import Plan
 from gapa_lightning.loading.reader import Reader
 from gapa_lightning.options import GAPAOptions
+from gapa_lightning.tracing.call import BoundCall
 from gapa_lightning.tracing.site_finder import SiteCandidate
 
 
-def make_plan(model: nn.Module, val: Reader, options: GAPAOptions) -> Plan:
+def make_plan(network: BoundCall, task: str | None, val: Reader, options: GAPAOptions) -> Plan:
     """All ranks call it together, and all get rank 0's plan."""
-    seen = val.ranks.from_first(lambda: inspect_model(model, val, options.task, options.output))
+    seen = val.ranks.from_first(lambda: inspect_model(network, val, task))
     layout, hidden = seen.layout, seen.hidden
     if options.layers is None:
         chosen = hidden[-1:] if layout.wide else seen.sites
     else:
-        chosen = _named(seen.sites, options.layers, list(module_names(model).values()))
+        chosen = _named(seen.sites, options.layers, list(module_names(network.model).values()))
     # A classifier's last layer separates unfamiliar inputs best. A regressor's may have discarded what
     # makes them unfamiliar, whereas its first is linear in the input.
     joint = hidden[-1] if layout.task.has_classes or hidden[0].positions else hidden[0]
     joint_site, sequence = (joint.site, joint.positions == 1) if options.joint else (None, False)
-    return Plan([site.site for site in chosen], joint_site, sequence, options.output, layout)
+    return Plan([site.site for site in chosen], joint_site, sequence, network.output, layout, network.call)
 
 
 def _named(

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gapa_lightning.calibration.checks import check_result
 from gapa_lightning.calibration.fitted import Calibration, validation_nll
 from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS
 from gapa_lightning.calibration.tasks import ValidationRows
 from gapa_lightning.gapa.fitting import calibrate, check_data, fit_posterior, validation_rows
 from gapa_lightning.gapa.plan import Plan
 from gapa_lightning.gapa.posterior import FittedGAPA, Posterior
-from gapa_lightning.gapa.site_choice import make_plan
+from gapa_lightning.gapa.setup import FitSetup
 from gapa_lightning.gapa.variational import VariationalPosterior
 from gapa_lightning.loading.reader import Reader
-from gapa_lightning.options import GAPAOptions
 from gapa_lightning.storage.records import Record
 from gapa_lightning.tracing.borrowing import device_of
 
@@ -36,18 +36,17 @@ class VariationalSearch:
     calibration: FittedGAPA | None = None
 
     @classmethod
-    def start(cls, model: nn.Module, train: Reader, val: Reader, options: GAPAOptions) -> "VariationalSearch":
+    def start(cls, setup: FitSetup, train: Reader) -> "VariationalSearch":
         """Begin at GAPA-Free, which therefore stays the result if training never improves on it."""
-        plan = make_plan(model, val, options)
-        check_data(model, plan, val, MIN_VALIDATION_ROWS)
-        free = fit_posterior(model, plan, train, options)
-        rows, task = _checked_rows(model, free, val), plan.layout.task
+        check_data(setup, setup.val, MIN_VALIDATION_ROWS)
+        free = fit_posterior(setup, train)
+        rows, task = _checked_rows(setup, free, announce=True), setup.plan.layout.task
         # Each term starts with half of the variance, since a weight near zero would pass on no gradient.
         baseline = task.fit_baseline(rows).flatten()
         raw = rows.raw.mean(0).reshape(len(baseline), -1).mean(1)
         halves = torch.stack([baseline, baseline / torch.where(raw > 1e-30, raw, 1)]) / 2
-        current = VariationalPosterior(free, halves.to(device_of(model)))
-        return cls(current, free, validation_nll(task, rows, options.robust))
+        current = VariationalPosterior(free, halves.to(device_of(setup.network.model)))
+        return cls(current, free, validation_nll(task, rows, setup.options.robust))
 
     @property
     def plan(self) -> Plan:
@@ -66,26 +65,26 @@ class VariationalSearch:
             {"params": [*(site.stretch for site in sites), self.current.log_weights], "pace": 1.0},
         ]
 
-    def check(self, model: nn.Module, val: Reader, options: GAPAOptions) -> None:
+    def check(self, setup: FitSetup) -> None:
         """Keep the current GPs if, with θ refitted, they beat the best. Reserved rows take no part."""
         self.misses += 1
         if not all(parameter.isfinite().all() for parameter in self.parameters()):
             return
         posterior = self.current.posterior()
-        losses = _losses(model, posterior, val, options)
-        if val.ranks.from_first(lambda: _is_better(losses, self.losses)):
+        losses = _losses(setup, posterior)
+        if setup.val.ranks.from_first(lambda: _is_better(losses, self.losses)):
             self.best, self.losses, self.misses, self.calibration = posterior, losses, 0, None
 
-    def resumed(self, model: nn.Module, val: Reader, options: GAPAOptions) -> "VariationalSearch":
+    def resumed(self, setup: FitSetup) -> "VariationalSearch":
         """A copy on the model's device, scored and calibrated anew: the validation data may have changed."""
-        search = VariationalSearch.from_state(self.state(), device_of(model))
-        search.losses = _losses(model, search.best, val, options)
+        search = VariationalSearch.from_state(self.state(), device_of(setup.network.model))
+        search.losses = _losses(setup, search.best, announce=True)
         if search.calibration is not None:
-            search.calibrate(model, val, options)
+            search.calibrate(setup)
         return search
 
-    def calibrate(self, model: nn.Module, val: Reader, options: GAPAOptions) -> None:
-        self.calibration = calibrate(model, self.best, val, options)
+    def calibrate(self, setup: FitSetup) -> None:
+        self.calibration = calibrate(setup, self.best)
 
     def state(self) -> dict[str, Any]:
         calibration = None if self.calibration is None else self.calibration.calibration
@@ -115,12 +114,15 @@ def _is_better(losses: Tensor, best: Tensor) -> bool:
     return bool(gains.mean() > gains.std() / len(gains) ** 0.5)
 
 
-def _losses(model: nn.Module, posterior: Posterior, val: Reader, options: GAPAOptions) -> Tensor:
-    return validation_nll(posterior.plan.layout.task, _checked_rows(model, posterior, val), options.robust)
+def _losses(setup: FitSetup, posterior: Posterior, announce: bool = False) -> Tensor:
+    rows = _checked_rows(setup, posterior, announce)
+    return validation_nll(posterior.plan.layout.task, rows, setup.options.robust)
 
 
-def _checked_rows(model: nn.Module, posterior: Posterior, val: Reader) -> ValidationRows:
+def _checked_rows(setup: FitSetup, posterior: Posterior, announce: bool) -> ValidationRows:
     # The joint variance is not trained, so the search for the nearest vector is skipped.
     posterior = Posterior(dataclasses.replace(posterior.plan, joint_site=None), posterior.gps, None)
-    rows, reserved = validation_rows(model, posterior, val, val.batches(CHECKED_ROWS))
+    rows, reserved, loaders = validation_rows(setup, posterior, setup.val.batches(CHECKED_ROWS))
+    if announce:
+        check_result(posterior.plan.layout.task, rows, loaders, setup.found)
     return rows[~reserved]

@@ -47,7 +47,7 @@ class Units(Record, schema="units"):
 
 
 class InUnits(nn.Module):
-    def __init__(self, model: nn.Module, units: Units, output: int | str | None) -> None:
+    def __init__(self, model: nn.Module, units: Units, output: Any) -> None:
         super().__init__()
         self.model, self.units, self.output = copy.deepcopy(model).requires_grad_(), units, output
 
@@ -74,7 +74,7 @@ class Approximation:
         method: str,
         task: str,
         units: Units,
-        output: int | str | None,
+        output: Any,
         points: int,
         weights: list[str] | None = None,
     ) -> None:

@@ -1,10 +1,12 @@
 """Fitting a Laplace approximation to a frozen network, and calibrating its variance."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gapa_lightning.calibration.checks import check_result
 from gapa_lightning.calibration.conformal import is_reserved
 from gapa_lightning.calibration.fitted import Calibration, fit_calibration
 from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS, check_finite, check_rows, inspect_model
@@ -14,10 +16,11 @@ from gapa_lightning.compat.torch import pytree
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.laplace.approximation import ELLA_ROWS, Approximation, InUnits, Units
 from gapa_lightning.laplace.weights import choose_weights
-from gapa_lightning.loading.reader import Reader
+from gapa_lightning.loading.reader import LOADER_STRIDE, Reader
 from gapa_lightning.loading.sampling import scramble
 from gapa_lightning.options import CalibrationOptions
 from gapa_lightning.storage.records import Record
+from gapa_lightning.tracing.call import BoundCall, Call
 from gapa_lightning.tracing.outputs import select_output
 
 PROBE_ROWS = 64
@@ -33,7 +36,7 @@ class FittedLaplace(Record, schema="laplace"):
     weights: list[str] | None
     estimator: dict[str, Any]
 
-    def approximation(self, network: nn.Module, output: int | str | None) -> Approximation:
+    def approximation(self, network: nn.Module, output: Any) -> Approximation:
         """In the precision that the network has now."""
         # The prior has the precision that the weights had, which the inputs need not share.
         prior = self.estimator["log_prior_precision" if self.method == "valla" else "prior_precision"]
@@ -61,7 +64,8 @@ def fit_laplace(
     seconds: float | None,
 ) -> FittedLaplace:
     """`data` is the training and the validation data, and `limits` about how many rows of each to use."""
-    layout, key = inspect_model(network, data[1], options.task, options.output).layout, options.output
+    call = BoundCall(network, Call(needs=list(options.code)), options.stored_output, options.code)
+    layout, key = inspect_model(call, data[1], options.task).layout, options.output
     if layout.task_name not in ("regression", "classification") or layout.positional:
         raise GAPAError("LaplaceModule takes flat regression outputs or classes. Use GAPAModule.")
     val_x, output, target, places = _gather(network, data[1], layout, key, limits[1])
@@ -88,6 +92,9 @@ def fit_laplace(
     rows = ValidationRows(output, target, approximation.variance(val_x).cpu())
     calibration = fit_calibration(layout, rows, reserved, options.noise)
     estimator = approximation.estimator.state_dict()
+    check_result(
+        layout.task, rows, places // LOADER_STRIDE, "the output of forward predicts the batch's target"
+    )
     return FittedLaplace(layout, units, calibration, method, points, weights, estimator)
 
 
@@ -102,7 +109,7 @@ def _gather(
         if len(x) != 1 or not isinstance(x[0], Tensor) or not x[0].is_floating_point():
             raise GAPAError("LaplaceModule needs a network of one float tensor. Use GAPAModule.")
         output = layout.batched(select_output(network(x[0]), key))
-        check_finite(output, batch, reader)
+        check_finite(output, replace(batch, partly_labelled=False), reader)
         flat = [layout.arrange(part)[:, 0] for part in (output, layout.targets(batch.target, output))]
         parts.append((x[0], *flat, batch.rows))
     columns = [torch.cat(column) for column in zip(*parts, strict=True)]

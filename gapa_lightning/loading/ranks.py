@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 def digest(tensors: Iterable[Tensor]) -> str:
     """A hash of the values, by which ranks compare their data."""
-    parts = (tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy() for tensor in tensors)
+    parts = (
+        tensor.detach().to_dense().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        for tensor in tensors
+    )
     return " ".join(hashlib.sha256(part.data).hexdigest() for part in parts)
 
 

@@ -1,9 +1,10 @@
 """Reading every row of a user's loaders once, in a fixed order, shared out between ranks."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,15 +14,16 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Sequ
 from tqdm.auto import tqdm
 
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.loading.containers import map_tensors, tensors_in
 from gapa_lightning.loading.ranks import Ranks, digest
-from gapa_lightning.loading.unpacking import Inputs
+from gapa_lightning.loading.unpacking import Examples, Inputs
 
 # Row numbers of different loaders start this far apart.
 LOADER_STRIDE = 2**32
 EVALUATION_BATCH_SIZE = 4096
+FIRST_BATCHES = 4
 
 Pair = tuple[Tensor, Tensor]
-Prepare = Callable[[Any, int], tuple[Inputs, Tensor]]
 
 
 def real_rows(loader: Any, batch_idx: int, rows: int) -> int:
@@ -30,7 +32,10 @@ def real_rows(loader: Any, batch_idx: int, rows: int) -> int:
     if not isinstance(sampler, DistributedSampler) or not loader.batch_size:
         return rows
     own = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
-    return max(0, min(rows, own - batch_idx * loader.batch_size))
+    left = own - batch_idx * loader.batch_size
+    items = min(loader.batch_size, len(sampler) - batch_idx * loader.batch_size)
+    # An item may give several rows, as a series gives windows.
+    return rows if left >= items else rows * max(0, left) // items
 
 
 def as_loaders(loaders: Any) -> list[Any]:
@@ -41,6 +46,28 @@ def as_loaders(loaders: Any) -> list[Any]:
     if isinstance(items, list | tuple) and all(isinstance(item, DataLoader) for item in items):
         return list(items)
     return [loaders]
+
+
+def chosen_loaders(loaders: Any, choice: int | str | Sequence[int | str] | None) -> list[Any]:
+    """`as_loaders`, with None for each that `choice` does not name by its index or its key."""
+    found = as_loaders(loaders)
+    if choice is None or not found:
+        return found
+    keys = list(loaders) if isinstance(loaders, Mapping) and len(loaders) == len(found) else []
+    wanted = [choice] if isinstance(choice, int | str) else choice
+    if not wanted or any(name not in [*range(len(found)), *keys] for name in wanted):
+        known = ", ".join(map(repr, [*range(len(found)), *keys]))
+        raise GAPAError(f"calibrate_on is {choice!r}. The validation loaders are {known}: name one or more.")
+    indices = {keys.index(name) if name in keys else name for name in wanted}
+    return [loader if index in indices else None for index, loader in enumerate(found)]
+
+
+def in_own_order(loader: Any) -> Iterator[Any]:
+    """Every row's batch. torch's own samplers give way to the data set's order, with nothing dropped."""
+    plain = _is_indexed(loader) and type(loader.batch_sampler) is data.BatchSampler
+    if plain and type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
+        return (raw.content for raw in Reader("new", [loader], lambda batch, _: batch, Ranks()).raw())
+    return iter(loader)
 
 
 def is_in_memory(loader: Any) -> bool:
@@ -56,42 +83,72 @@ def is_in_memory(loader: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Batch:
-    inputs: Inputs
-    target: Tensor
+class RawBatch:
+    """A batch as its loader gives it, with the index of that loader and its own number there."""
+
+    content: Any
+    loader: int = 0
+    number: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Batch(Examples):
     # The place of each row in the data, which is the same for any batch size and number of ranks.
     rows: Tensor
 
 
 class Reader:
-    """This rank's share of the rows. All ranks must create it together.
+    """This rank's share of the rows. All ranks must create it together. `using` makes it ready to read.
 
     Args:
         name: What messages call this data.
-        prepare: Turns a raw batch and its loader's index into inputs and a target on the model's device.
+        loaders: One that is None is left out, and the others keep their indices.
+        transfer: Applies the batch hooks to a batch and its loader's index, and moves it to the device.
         limit: At most this many batches of each loader for each rank, or this share of them.
         endless: The limit for a loader that has no length, where `limit` sets none.
     """
+
+    split: Callable[[RawBatch], list[Examples]]
 
     def __init__(
         self,
         name: str,
         loaders: list[Any],
-        prepare: Prepare,
+        transfer: Callable[[Any, int], Any],
         ranks: Ranks,
         *,
         limit: int | float = 1.0,
         endless: int | None = None,
         progress: bool = False,
     ) -> None:
-        self.name, self.prepare, self.ranks, self.progress = name, prepare, ranks, progress
+        self.name, self.transfer, self.ranks, self.progress = name, transfer, ranks, progress
+        self._first: list[RawBatch] = []
         unlimited = isinstance(limit, float)
         self.sources = [
             _Indexed(self, loader, index, limit)
             if _is_indexed(loader)
             else _Streamed(self, loader, index, endless if unlimited and _has_no_length(loader) else limit)
             for index, loader in enumerate(loaders)
+            if loader is not None
         ]
+
+    def using(self, split: Callable[[RawBatch], list[Examples]]) -> "Reader":
+        """The same rows, with `split` to find the inputs and targets in each batch."""
+        reader = copy.copy(self)
+        reader.split = split
+        return reader
+
+    def first_batches(self) -> list[RawBatch]:
+        """A few batches to study a model on. They are read once, and each call gets its own copies."""
+        self._first += [] if self._first else itertools.islice(self.raw(), FIRST_BATCHES)
+        return [replace(raw, content=map_tensors(copy.copy(raw.content), torch.clone)) for raw in self._first]
+
+    def first_examples(self) -> list[Examples]:
+        return [examples for raw in self.first_batches() for examples in self.split(raw)]
+
+    def raw(self) -> Iterator[RawBatch]:
+        for batch in self.using(lambda raw: [Examples(Inputs((raw,)), torch.zeros(1))]):
+            yield batch.inputs.args[0]
 
     def __iter__(self) -> Iterator[Batch]:
         return self.batches()
@@ -99,13 +156,23 @@ class Reader:
     def batches(self, rows: int | None = None) -> Iterator[Batch]:
         """All batches, or enough of them for about `rows` rows of each loader over all ranks."""
         for source in self.sources:
-            yield from source.batches(rows)
+            yield from source.batches(self, rows)
 
     def with_progress(self) -> Iterator[Batch]:
         sizes = [source.size for source in self.sources]
         total = None if None in sizes else sum(size or 0 for size in sizes)
         hidden = not self.progress or self.ranks.rank > 0
         yield from tqdm(self.batches(), f"GAPA: {self.name} data", total, leave=False, disable=hidden)
+
+    def examples(self, content: Any, loader: int, number: int) -> tuple[list[Examples], int]:
+        """What one of a loader's batches holds, and the number of rows in it."""
+        parts = self.split(RawBatch(self.transfer(content, loader), loader, number))
+        return parts, sum(len(part.target) for part in parts)
+
+
+def _placed(parts: list[Examples], loader: int, places: Tensor) -> Iterator[Batch]:
+    for part, rows in zip(parts, places.split([len(part.target) for part in parts]), strict=True):
+        yield Batch(**vars(part), rows=loader * LOADER_STRIDE + rows)
 
 
 def _is_indexed(loader: Any) -> bool:
@@ -142,7 +209,7 @@ class _Indexed:
     """A DataLoader over indexed data, rebuilt without shuffling, padding or a dropped last batch."""
 
     def __init__(self, reader: Reader, loader: DataLoader, index: int, limit: int | float) -> None:
-        self.reader, self.loader, self.index = reader, loader, index
+        self.loader, self.index = loader, index
         self.order, self.starts = _order(loader, reader.ranks)
         self.numbers: Sequence[int] = range(len(self.starts))
         count = _batch_count(limit, len(self.numbers), reader.ranks)
@@ -151,8 +218,8 @@ class _Indexed:
         self.numbers = _spread(self.numbers, count) if shuffled else self.numbers[:count]
         self.size: int | None = len(self.numbers[reader.ranks.rank :: reader.ranks.size])
 
-    def batches(self, rows: int | None) -> Iterator[Batch]:
-        numbers, ranks, loader = self.numbers, self.reader.ranks, self.loader
+    def batches(self, reader: Reader, rows: int | None) -> Iterator[Batch]:
+        numbers, ranks, loader = self.numbers, reader.ranks, self.loader
         if rows is not None and self.order:
             numbers = _spread(numbers, math.ceil(rows * len(self.starts) / len(self.order)))
         numbers = numbers[ranks.rank :: ranks.size]
@@ -167,9 +234,10 @@ class _Indexed:
             generator=torch.Generator().manual_seed(0),
         )
         for number, raw in zip(numbers, rebuilt, strict=True):
-            inputs, target = self.reader.prepare(raw, self.index)
-            first = self.index * LOADER_STRIDE + self.starts[number]
-            yield Batch(inputs, target, torch.arange(first, first + len(target)))
+            parts, count = reader.examples(raw, self.index, number)
+            # An item of the data set may give many rows, as a series gives windows.
+            first = self.starts[number] * math.ceil(count / len(self._indices(number)))
+            yield from _placed(parts, self.index, torch.arange(first, first + count))
 
     def _indices(self, number: int) -> list[Any]:
         end = self.starts[number + 1] if number + 1 < len(self.starts) else len(self.order)
@@ -207,7 +275,7 @@ class _Streamed:
 
     def __init__(self, reader: Reader, loader: Iterable[Any], index: int, limit: int | float | None) -> None:
         check_rereadable(reader.name, loader)
-        self.reader, self.loader, self.index = reader, loader, index
+        self.loader, self.index = loader, index
         self.shared = reader.ranks.size == 1 or len(set(reader.ranks.gather(self._digest))) == 1
         ranks = reader.ranks if self.shared else Ranks()
         self.stop: int | None = limit * ranks.size if isinstance(limit, int) else None
@@ -215,18 +283,16 @@ class _Streamed:
             self.stop = _batch_count(limit, len(loader), ranks)  # type: ignore[arg-type]
 
     def _digest(self) -> str:
-        first = [self.reader.prepare(raw, self.index) for raw in itertools.islice(self.loader, 1)]
-        return digest(tensor for inputs, target in first for tensor in (*inputs.tensors(), target))
+        return digest(tensors_in(list(itertools.islice(self.loader, 1))))
 
-    def batches(self, rows: int | None) -> Iterator[Batch]:
-        ranks, seen = self.reader.ranks, 0
+    def batches(self, reader: Reader, rows: int | None) -> Iterator[Batch]:
+        ranks, seen = reader.ranks, 0
         for number, raw in enumerate(itertools.islice(self.loader, self.stop)):
-            inputs, target = self.reader.prepare(raw, self.index)
-            places = torch.arange(seen, seen + len(target))
-            seen += len(target)
+            parts, count = reader.examples(raw, self.index, number)
+            places, seen = torch.arange(seen, seen + count), seen + count
             if not self.shared:
-                yield Batch(inputs, target, self.index * LOADER_STRIDE + places * ranks.size + ranks.rank)
+                yield from _placed(parts, self.index, places * ranks.size + ranks.rank)
             elif number % ranks.size == ranks.rank:
-                yield Batch(inputs, target, self.index * LOADER_STRIDE + places)
+                yield from _placed(parts, self.index, places)
             if rows is not None and seen * (1 if self.shared else ranks.size) >= rows:
                 return

@@ -1,16 +1,21 @@
 """From a user's batch to a call of their model and a target."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from gapa_lightning.compat.lightning import has_forward
+from gapa_lightning.compat.stand_ins import Absorber
 from gapa_lightning.compat.torch import pytree, uncompiled
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.loading.containers import map_tensors, tensors_in
 
 Unpack = Callable[[Any], tuple[Any, Any]]
 
@@ -29,10 +34,20 @@ class Inputs:
         leaves = [*self.args, *self.kwargs.values()]
         if all(isinstance(leaf, Tensor) for leaf in leaves):
             return leaves
-        return [leaf for leaf in pytree.tree_leaves(leaves) if isinstance(leaf, Tensor)]
+        return tensors_in(leaves)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
-        return Inputs(*pytree.tree_map_only(Tensor, change, (self.args, self.kwargs)))
+        return Inputs(*map_tensors((self.args, self.kwargs), change))
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The inputs of one call of the model, and their targets."""
+
+    inputs: Inputs
+    target: Tensor
+    # Whether a target of NaN is an entry with no label, rather than a fault in the data.
+    partly_labelled: bool = False
 
 
 class Unpacker:
@@ -44,14 +59,35 @@ class Unpacker:
 
     def __call__(self, batch: Any) -> tuple[Inputs, Tensor]:
         inputs, target = self._split(batch)
-        if not isinstance(target, Tensor) or target.ndim == 0:
-            found = "no target" if target is None else "a target that is not a tensor with a row per example"
-            raise GAPAError(f"The batch has {found}. Let the loader yield (inputs, target). Or: {_REMEDY}")
-        return self._as_call(inputs), target
+        target = checked_target(target)
+        return self.as_call(inputs), target
+
+    def target(self, batch: Any) -> Tensor:
+        """The target alone, for a model whose inputs are found in another way."""
+        named = _named_targets(batch)
+        return checked_target(named[0] if len(named) == 1 else self._split(batch)[1])
 
     def inputs(self, batch: Any) -> Inputs:
         """The inputs of a batch that may have no target."""
-        return self._as_call(self._split(batch)[0])
+        if self.unpack is None:
+            return self.as_call(self._split(batch)[0])
+        failures = []
+        for candidate in with_blank_targets(batch):
+            try:
+                inputs = self.as_call(self._split(candidate)[0])
+            except (LookupError, AttributeError, TypeError, ValueError) as error:
+                failures.append(error)
+            else:
+                if not has_blanks(inputs):
+                    return inputs
+        cause = repr(failures[0]) if failures else "an input is missing"
+        raise GAPAError(f"unpack fails on a batch to predict: {cause}. Give the batch all of its inputs.")
+
+    def by_name(self, batch: Any) -> Inputs:
+        """The batch's keys or attributes that have the names of the model's arguments."""
+        names = [name for name in self.signature.parameters if name not in TARGET_KEYS]
+        found = {n: batch.get(n) if isinstance(batch, Mapping) else getattr(batch, n, None) for n in names}
+        return Inputs((), {name: value for name, value in found.items() if value is not None})
 
     def _split(self, batch: Any) -> tuple[Any, Any]:
         if self.unpack is not None:
@@ -62,9 +98,12 @@ class Unpacker:
         if isinstance(batch, Mapping):
             return self._split_mapping(batch)
         if not isinstance(batch, tuple | list):
-            return batch, None
+            targets, named = _named_targets(batch), self.by_name(batch).kwargs
+            # A model of one argument takes the object itself, whatever that argument is called.
+            inputs = named if named and not self._accepts(batch) else batch
+            return inputs, targets[0] if len(targets) == 1 else None
         # Items with no tensor in them, such as file names, cannot be the target.
-        rest = [item for item in batch[1:] if Inputs((item,)).tensors()]
+        rest = [item for item in batch[1:] if any(map(torch.is_tensor, pytree.tree_leaves(item)))]
         if len(rest) > 1:
             raise GAPAError(f"The batch has {len(rest) + 1} tensors, so the target is ambiguous. {_REMEDY}")
         return batch[0], rest[0] if rest else None
@@ -86,7 +125,7 @@ class Unpacker:
             f"of forward{self.signature} and which is the target. {_REMEDY}"
         )
 
-    def _as_call(self, inputs: Any) -> Inputs:
+    def as_call(self, inputs: Any) -> Inputs:
         several = isinstance(inputs, tuple | list) and not isinstance(inputs, PackedSequence)
         if several and self._accepts(*inputs):
             return Inputs(tuple(inputs))
@@ -102,6 +141,58 @@ class Unpacker:
         except TypeError:
             return False
         return True
+
+
+def for_model(inputs: Inputs, model: nn.Module) -> Inputs | None:
+    """With arrays as tensors beside the model, and floats in its precision. None if that changes nothing."""
+    like, changed = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0)), []
+
+    def converted(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) or not hasattr(leaf, "__array__") or np.ndim(leaf) == 0:
+            return leaf
+        changed.append(leaf)
+        return torch.tensor(np.ascontiguousarray(leaf), device=like.device)
+
+    def cast(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point() or tensor.dtype == like.dtype:
+            return tensor
+        changed.append(tensor)
+        return tensor.to(like.dtype)
+
+    result = Inputs(*pytree.tree_map(converted, (inputs.args, inputs.kwargs))).map(cast)
+    return result if changed else None
+
+
+def _named_targets(batch: Any) -> list[Tensor]:
+    found = (
+        batch.get(key) if isinstance(batch, Mapping) else getattr(batch, key, None) for key in TARGET_KEYS
+    )
+    return [target for target in found if isinstance(target, Tensor)]
+
+
+def checked_target(target: Any) -> Tensor:
+    if not isinstance(target, Tensor) or target.ndim == 0:
+        found = "no target" if target is None else "a target that is not a tensor with a row per example"
+        raise GAPAError(f"The batch has {found}. Let the loader yield (inputs, target). Or: {_REMEDY}")
+    return target
+
+
+def with_blank_targets(batch: Any) -> Iterator[Any]:
+    """The batch, and then ways to fill it out, so that code written for labelled batches gets its inputs."""
+    bare = isinstance(batch, Tensor)
+    if not bare:
+        yield batch
+    if isinstance(batch, Mapping):
+        yield defaultdict(Absorber, batch)
+    elif bare or isinstance(batch, tuple | list):
+        yield from ([*([batch] if bare else batch), *[Absorber()] * count] for count in (1, 2, 3))
+    if bare:
+        yield batch
+
+
+def has_blanks(inputs: Inputs) -> bool:
+    """Whether a blank is an argument. One inside a batch that is passed whole may never be read."""
+    return any(isinstance(value, Absorber) for value in (*inputs.args, *inputs.kwargs.values()))
 
 
 def check_forward(model: nn.Module) -> None:

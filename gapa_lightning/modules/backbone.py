@@ -8,15 +8,16 @@ from typing import Any, Literal
 import torch
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gapa_lightning.compat.lightning import training_data
+from gapa_lightning.compat.twins import EitherModule
 from gapa_lightning.errors import GAPAError, check_choice, check_positive
 from gapa_lightning.loading.reader import real_rows
 from gapa_lightning.modules.scaling import flat_pair, measure_scaling
 from gapa_lightning.storage.formats import stamp, upgraded
+from gapa_lightning.trainer.data import flattened
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU}
 # The default length of training is whichever is shorter.
@@ -24,7 +25,7 @@ DEFAULT_STEPS = 20_000
 DEFAULT_EPOCHS = 200
 
 
-class BackboneModule(LightningModule):
+class BackboneModule(EitherModule):
     """An MLP from raw inputs to the target's own units, or to logits where the targets are integers.
 
     Its sizes and scalers come from the training data, or from the weights that it loads. The layers of
@@ -259,7 +260,7 @@ class BackboneModule(LightningModule):
 
     def _add_scores(self, batch: Any, batch_idx: int, loaders: Any, dataloader_idx: int) -> None:
         scores = self._row_scores(batch)
-        rows = real_rows(CombinedLoader(loaders).flattened[dataloader_idx], batch_idx, len(scores["loss"]))
+        rows = real_rows(flattened(loaders)[dataloader_idx], batch_idx, len(scores["loss"]))
         sums = {name: score[:rows].float().sum().item() for name, score in scores.items()}
         for name, value in {"rows": rows, **sums}.items():
             self._sums[name] = self._sums.get(name, 0) + value

@@ -5,14 +5,14 @@ import warnings
 from typing import Any, Self
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from gapa_lightning.calibration.inspection import no_validation_error
 from gapa_lightning.compat.lightning import attach, has_validation
 from gapa_lightning.compat.torch import MoveHooks
+from gapa_lightning.compat.twins import is_a
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.loading.unpacking import Unpack, Unpacker, check_forward
+from gapa_lightning.loading.unpacking import Unpack, Unpacker
 from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.storage.files import StrPath, read_torch_file
@@ -35,7 +35,7 @@ class FrozenBackboneModule(MoveHooks, PredictorModule):
         super().__init__()
         if isinstance(backbone, str):
             raise GAPAError(f"backbone is the text {backbone!r}. Pass a file as backbone_checkpoint=.")
-        self.backbone = None if backbone is None else frozen_copy(backbone)
+        self.backbone: Any = None if backbone is None else frozen_copy(backbone)
         self._unread_checkpoint, self._unpack = backbone_checkpoint, unpack
 
     @property
@@ -79,23 +79,22 @@ class FrozenBackboneModule(MoveHooks, PredictorModule):
             self.backbone = frozen_copy(_load_backbone(self.backbone, self._unread_checkpoint))
             self._unread_checkpoint = None
             self.trainer.precision_plugin.convert_module(self.backbone.to(self.device))
-        if isinstance(self.backbone, LightningModule):
+        if is_a(self.backbone, "LightningModule"):
             attach(self.backbone, self.trainer)
-        check_forward(self.network)
         return self.network
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if isinstance(self.backbone, LightningModule):
+        if is_a(self.backbone, "LightningModule"):
             return self.backbone.on_before_batch_transfer(batch, dataloader_idx)
         return batch
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        if isinstance(self.backbone, LightningModule):
+        if is_a(self.backbone, "LightningModule"):
             return self.backbone.transfer_batch_to_device(batch, device, dataloader_idx)
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        if isinstance(self.backbone, LightningModule):
+        if is_a(self.backbone, "LightningModule"):
             return self.backbone.on_after_batch_transfer(batch, dataloader_idx)
         return batch
 
@@ -144,7 +143,7 @@ def _backbone_arguments() -> list[str]:
     return list(inspect.signature(BackboneModule).parameters)
 
 
-def _load_backbone(backbone: nn.Module | None, path: StrPath) -> nn.Module:
+def _load_backbone(backbone: Any, path: StrPath) -> nn.Module:
     """Fill the user's class from a Lightning checkpoint or a state dict, or rebuild a `BackboneModule`."""
     content = read_torch_file(path)
     if backbone is None:
@@ -155,7 +154,7 @@ def _load_backbone(backbone: nn.Module | None, path: StrPath) -> nn.Module:
             )
         saved = content["hyper_parameters"]
         backbone = BackboneModule(**{name: saved[name] for name in _backbone_arguments() if name in saved})
-    if isinstance(backbone, LightningModule) and "state_dict" in content:
+    if is_a(backbone, "LightningModule") and "state_dict" in content:
         backbone.configure_model()
         backbone.on_load_checkpoint(content)
     weights = content.get("state_dict", content)

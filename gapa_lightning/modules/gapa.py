@@ -7,16 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from gapa_lightning.calibration.prediction import AnyPrediction
-from gapa_lightning.compat.lightning import save_hyperparameters
+from gapa_lightning.compat.lightning import save_hyperparameters, trainer_of
 from gapa_lightning.errors import GAPAError, check_positive
 from gapa_lightning.gapa.model import GAPA
 from gapa_lightning.gapa.plan import trace
+from gapa_lightning.gapa.setup import FitSetup, user_code
 from gapa_lightning.gapa.variational_search import VariationalSearch
-from gapa_lightning.loading.reader import Reader, real_rows
+from gapa_lightning.loading.reader import RawBatch, real_rows
 from gapa_lightning.modules.frozen import FrozenBackboneModule
 from gapa_lightning.options import GAPAOptions, takes
+from gapa_lightning.steps.splitter import Splitter
 from gapa_lightning.storage.files import StrPath
 from gapa_lightning.tracing.borrowing import borrowed
+from gapa_lightning.tracing.call import UserCode
 from gapa_lightning.trainer.data import training_loaders, training_reader, validation_reader
 
 # Optimiser steps between two looks at the validation data, if an epoch is not shorter.
@@ -55,6 +58,8 @@ class GAPAModule(FrozenBackboneModule):
     """
 
     kind = "gapa"
+    # Only during a fit.
+    _setup: FitSetup | None = None
 
     def __init__(
         self,
@@ -75,7 +80,6 @@ class GAPAModule(FrozenBackboneModule):
         backbone, backbone_checkpoint = None, backbone_checkpoint and str(backbone_checkpoint)
         save_hyperparameters(self, self.options)
         self._search: VariationalSearch | None = None
-        self._val: Reader | None = None
         # A list keeps the GAPA, and so a second name for the backbone, out of the state dict.
         self._bound: list[GAPA] = []
 
@@ -84,15 +88,31 @@ class GAPAModule(FrozenBackboneModule):
         """The backbone with its best calibration so far. It can be saved, and loaded with `gl.load`."""
         if self._search is None or self._search.calibration is None:
             raise GAPAError("This GAPAModule is not fitted. Fit it, or pass ckpt_path with its checkpoint.")
-        self._bound = self._bound or [GAPA(self.network, self._search.calibration)]
+        self._bound = self._bound or [GAPA(self.network, self._search.calibration, self._code)]
         return self._bound[0]
 
     def forward(self, *args: Any, **kwargs: Any) -> AnyPrediction:
         """The prediction for what the backbone takes."""
         return self.gapa(*args, **kwargs)
 
+    @property
+    def _code(self) -> UserCode:
+        return user_code(self.options, trainer_of(self))
+
+    @property
+    def _splitter(self) -> Splitter:
+        if self._setup is not None:
+            return self._setup.splitter
+        if (splitter := vars(self).get("_later_splitter")) is None:
+            task = self.gapa._fitted.posterior.plan.layout.task_name
+            splitter = vars(self)["_later_splitter"] = Splitter(
+                self.gapa._network, task, trainer_of(self), self.network
+            )
+        return splitter
+
     def _before_move(self) -> None:
         self._bound = []
+        vars(self).pop("_later_splitter", None)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         backbone, trainer = self.read_backbone(), self.trainer
@@ -104,25 +124,30 @@ class GAPAModule(FrozenBackboneModule):
         self._check_every = max(math.ceil(epoch), CHECK_STEPS[0])
         if len(training_loaders(trainer)) != 1:
             raise GAPAError("GAPAModule trains on one loader. Join the data sets with ConcatDataset.")
-        self._val = validation_reader(trainer, self.unpacker)
+        val = validation_reader(trainer, self.options.calibrate_on)
         if self._search is None:
-            train = training_reader(trainer, self.unpacker, self._total_steps)
-            self._search = VariationalSearch.start(backbone, train, self._val, self.options)
+            self._setup = FitSetup.study(backbone, val, self.options, trainer, self._code)
+            self._search = VariationalSearch.start(self._setup, training_reader(trainer, self._total_steps))
         else:
-            self._search, self._bound = self._search.resumed(backbone, self._val, self.options), []
+            self._setup = FitSetup.resume(backbone, self._search.plan, val, self.options, trainer)
+            self._search, self._bound = self._search.resumed(self._setup), []
             if trainer.ckpt_path is None:
                 self._search.misses = 0
         return torch.optim.Adam(self._search.parameter_groups(), lr=self.learning_rate)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        assert self._search is not None
-        inputs, target = self.unpacker(batch)
+        assert self._search is not None and self._setup is not None
+        parts = [self.anchor.new_zeros(0)]
         with borrowed(self.network) as names:
-            seen = trace(self.network, names, self._search.plan, inputs)
-            losses = self._search.current.loss(seen, target, self.global_step, self.options.robust)
+            for examples in self._splitter.training(RawBatch(batch, 0, self.global_step)):
+                seen = trace(self._setup.network, names, self._search.plan, examples.inputs)
+                loss = self._search.current.loss(seen, examples.target, self.global_step, self.options.robust)
+                parts.append(loss)
+        losses = torch.cat(parts)
         # Dividing by the padded count keeps the mean of the ranks' gradients unbiased.
-        loss = losses[: real_rows(self.trainer.train_dataloader, batch_idx, len(losses))].sum() / len(losses)
-        self.log("train_nll", loss.detach(), prog_bar=True, batch_size=len(losses))
+        rows = max(1, len(losses))
+        loss = losses[: real_rows(self.trainer.train_dataloader, batch_idx, rows)].sum() / rows
+        self.log("train_nll", loss.detach(), prog_bar=True, batch_size=rows)
         return loss + 0 * self.anchor
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
@@ -147,8 +172,8 @@ class GAPAModule(FrozenBackboneModule):
         # Looking here, before any callback runs, lets a checkpoint of this step hold the result.
         done = self.global_step + 1
         if done % self._check_every == 0 or done >= self._total_steps:
-            assert self._search is not None and self._val is not None
-            self._search.check(self.network, self._val, self.options)
+            assert self._search is not None and self._setup is not None
+            self._search.check(self._setup)
             self._stop_if_done(done)
 
     def on_train_start(self) -> None:
@@ -161,8 +186,8 @@ class GAPAModule(FrozenBackboneModule):
 
     def _calibrate_best(self) -> None:
         """Calibration is left until something needs it. These hooks run on all ranks together."""
-        if self._search is not None and self._search.calibration is None and self._val is not None:
-            self._search.calibrate(self.network, self._val, self.options)
+        if self._search is not None and self._search.calibration is None and self._setup is not None:
+            self._search.calibrate(self._setup)
             self._bound = []
 
     def on_validation_start(self) -> None:
@@ -178,10 +203,11 @@ class GAPAModule(FrozenBackboneModule):
         self._calibrate_best()
 
     def teardown(self, stage: str) -> None:
-        self._val = None
+        self._setup = None
+        self._before_move()
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_val": None}
+        return super().__getstate__() | {"_setup": None, "_later_splitter": None}
 
     def fitted_state(self) -> dict[str, Any] | None:
         return None if self._search is None else self._search.state()

@@ -10,10 +10,13 @@ from gapa_lightning.compat.lightning import save_hyperparameters
 from gapa_lightning.errors import GAPAError, check_choice, check_positive
 from gapa_lightning.laplace.approximation import METHODS, Approximation, import_laplace
 from gapa_lightning.laplace.fitting import FittedLaplace, fit_laplace
+from gapa_lightning.loading.unpacking import check_forward
 from gapa_lightning.modules.frozen import FrozenBackboneModule
 from gapa_lightning.options import CalibrationOptions, takes
+from gapa_lightning.steps.splitter import Splitter
 from gapa_lightning.storage.files import StrPath
 from gapa_lightning.tracing.borrowing import borrowed
+from gapa_lightning.tracing.call import BoundCall
 from gapa_lightning.tracing.outputs import select_output
 from gapa_lightning.trainer.data import training_reader, validation_reader
 
@@ -92,20 +95,25 @@ class LaplaceModule(FrozenBackboneModule):
             raw = approximation.variance(x.clone()).view(mean.shape)
             return fitted.calibration.predict(fitted.layout, mean, raw, None)
 
+    @property
+    def _splitter(self) -> Splitter:
+        return Splitter(BoundCall(self.network, code=self.options.code), None)
+
     def _before_move(self) -> None:
         self._built = None
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.trainer.world_size > 1:
             raise GAPAError("laplace-torch fits in one process. Pass devices=1.")
-        self.read_backbone()
+        check_forward(self.read_backbone())
         return super().configure_optimizers()
 
     def on_train_start(self) -> None:
         # A run that is resumed from its own checkpoint has nothing left to do.
         if self._fitted is None or self.trainer.ckpt_path is None:
-            train = training_reader(self.trainer, self.unpacker, self.train_rows or 1000)
-            data = train, validation_reader(self.trainer, self.unpacker)
+            train = training_reader(self.trainer, self.train_rows or 1000).using(self._splitter.training)
+            val = validation_reader(self.trainer, self.options.calibrate_on).using(self._splitter.validation)
+            data = train, val
             settings = self.options, self.method, self.inducing_points, self.seconds
             fitted = fit_laplace(self.network, data, (self.train_rows, self.val_rows), *settings)
             self.restore_fitted_state(fitted.state())

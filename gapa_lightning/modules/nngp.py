@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from gapa_lightning.calibration.noise import LawName
 from gapa_lightning.calibration.prediction import AnyPrediction
 from gapa_lightning.compat.lightning import callbacks_of, has_validation
+from gapa_lightning.compat.twins import EitherCallback
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.loading.reader import Reader
 from gapa_lightning.modules.predictor import PredictorModule
@@ -100,10 +101,10 @@ class NNGPModule(PredictorModule):
 
     def on_train_start(self) -> None:
         trainer = self.trainer
-        x, y = self._read(training_reader(trainer, self.unpacker, STREAM_BATCHES), bounded=True)
+        x, y = self._read(training_reader(trainer, STREAM_BATCHES), bounded=True)
         validation = None
         if has_validation(trainer):
-            validation = self._read(validation_reader(trainer, self.unpacker), bounded=False)
+            validation = self._read(validation_reader(trainer), bounded=False)
         self.nngp.sharded = trainer.world_size > 1
         try:
             self.nngp.fit(x, y, validation)
@@ -131,7 +132,7 @@ class NNGPModule(PredictorModule):
         def own() -> list[tuple[Tensor, Tensor, Tensor]]:
             batches, rows = [], 0
             planned = sum(source.size or 0 for source in reader.sources)
-            for batch in reader:
+            for batch in reader.using(self._splitter.validation):
                 (x,) = batch.inputs.tensors()
                 batches.append((batch.rows, x.cpu(), batch.target.cpu()))
                 rows += len(x)
@@ -162,7 +163,7 @@ class NNGPModule(PredictorModule):
         return super().load_state_dict(state_dict, *args, **kwargs)
 
 
-class _Lockstep(Callback):
+class _Lockstep(EitherCallback):
     """Shards the GP during each evaluation loop, and keeps a rank that runs out of batches helping."""
 
     def _start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -4,15 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from gapa_lightning.calibration.prediction import AnyPrediction, Prediction
-from gapa_lightning.loading.unpacking import Inputs, Unpacker
-from gapa_lightning.trainer.scores import Scoreboard
+from gapa_lightning.compat.twins import EitherModule
+from gapa_lightning.loading.reader import RawBatch
+from gapa_lightning.loading.unpacking import Examples, Inputs, Unpacker
+from gapa_lightning.steps.splitter import Splitter
+from gapa_lightning.tracing.call import BoundCall
+from gapa_lightning.trainer.scores import Scoreboard, predict_all
 
 
-class PredictorModule(LightningModule):
+class PredictorModule(EitherModule):
     """Logs `val_*` and `test_*` metrics. `test_step` hands its prediction and target to the callbacks."""
 
     __call__: Callable[..., AnyPrediction]
@@ -37,17 +40,26 @@ class PredictorModule(LightningModule):
         self.trainer.should_stop = True
         return 0 * self.anchor
 
+    @property
+    def _splitter(self) -> Splitter:
+        """It goes by the batch's form, as `unpacker` does."""
+        return Splitter(BoundCall(self), None)
+
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         # Nothing is fitted yet when Lightning runs its sanity check.
         if not self.trainer.sanity_checking:
-            self._score(self.trainer.val_dataloaders, batch, batch_idx, dataloader_idx)
+            raw = RawBatch(batch, dataloader_idx, batch_idx)
+            self._score(self.trainer.val_dataloaders, raw, self._splitter.validation(raw))
 
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
-        prediction, target = self._score(self.trainer.test_dataloaders, batch, batch_idx, dataloader_idx)
-        return {"prediction": prediction, "target": target}
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any] | None:
+        raw = RawBatch(batch, dataloader_idx, batch_idx)
+        tested = self._score(self.trainer.test_dataloaders, raw, self._splitter.test(raw))
+        return tested and {"prediction": tested[0], "target": tested[1]}
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Prediction:
-        return self._predict(self.unpacker.inputs(batch))
+        return self._predict(
+            self._splitter.inputs(RawBatch(batch, dataloader_idx, batch_idx), predicting=True)
+        )
 
     def on_validation_epoch_end(self) -> None:
         self._scoreboard.log(self, "val")
@@ -55,18 +67,17 @@ class PredictorModule(LightningModule):
     def on_test_epoch_end(self) -> None:
         self._scoreboard.log(self, "test")
 
-    def _predict(self, inputs: Inputs) -> Prediction:
+    def _predict(self, calls: list[Inputs]) -> Prediction:
         # Calibration runs outside autocast, so the predictions that are scored do too.
         with torch.autocast(self.device.type, enabled=False):
-            return self(*inputs.args, **inputs.kwargs)
+            return predict_all(self, calls)
 
-    def _score(
-        self, loaders: Any, batch: Any, batch_idx: int, dataloader_idx: int
-    ) -> tuple[Prediction, Tensor]:
-        inputs, target = self.unpacker(batch)
-        prediction = self._predict(inputs)
-        if batch_idx == dataloader_idx == 0:
+    def _score(self, loaders: Any, raw: RawBatch, parts: list[Examples]) -> tuple[Prediction, Tensor] | None:
+        if raw.number == raw.loader == 0:
             # An interrupted run may have left sums behind.
             self._scoreboard = Scoreboard()
-        self._scoreboard.update(loaders, dataloader_idx, batch_idx, prediction, target)
-        return prediction, target
+        if not parts:
+            return None
+        tested = self._predict([part.inputs for part in parts]), torch.cat([part.target for part in parts])
+        self._scoreboard.update(loaders, raw.loader, raw.number, *tested)
+        return tested

@@ -103,7 +103,7 @@ def plot_neuron(ax: Axes, gapa: GAPA, x: Tensor, neuron: int, *, site: int = 0) 
         sizes = ", ".join(str(site.neurons) for site in sites)
         raise GAPAError(f"There is no neuron {neuron} in site {site}. The sites have {sizes} neurons.")
     with borrowed(gapa.model) as names:
-        seen = trace(gapa.model, names, posterior.plan, Inputs((x,)), propagate=False)
+        seen = trace(gapa._network, names, posterior.plan, Inputs((x,)), propagate=False)
     h, order = seen.pre(sites[site])[..., neuron].flatten().cpu().sort()
     mean = seen.post(sites[site])[..., neuron].flatten().cpu()[order]
     gps = posterior.gps[site].to("cpu").select(slice(neuron, neuron + 1))

@@ -36,7 +36,9 @@ def outcomes(prediction: Prediction, target: Tensor) -> pd.DataFrame:
         table["novelty"] = prediction.novelty.double().cpu().numpy()[table["example"]]
     if "needed" in table and ("reach" not in table or table["reach"].min() >= LEVEL):
         table["covered"] = table["needed"] <= LEVEL
-    return table if "std" in table else table[table["target"] != IGNORED]
+    if isinstance(prediction, RegressionPrediction):
+        return table[prediction._labelled(target).flatten().cpu().numpy()]
+    return table[table["target"] != IGNORED]
 
 
 def _regression(prediction: RegressionPrediction, target: Tensor) -> dict[str, Tensor]:

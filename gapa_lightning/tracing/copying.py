@@ -1,6 +1,7 @@
 """A frozen copy of the user's model, and the check that it stands by itself."""
 
 import copy
+from dataclasses import replace
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
@@ -9,17 +10,23 @@ from torch import Tensor, nn
 
 from gapa_lightning.compat.lightning import drop_compiled_methods
 from gapa_lightning.compat.torch import pytree
+from gapa_lightning.compat.twins import is_a
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.loading.containers import attributes_of
 from gapa_lightning.loading.unpacking import Inputs
 from gapa_lightning.tracing.borrowing import borrowed
-from gapa_lightning.tracing.outputs import select_output
+from gapa_lightning.tracing.call import BoundCall
 
 M = TypeVar("M", bound=nn.Module)
 
 
+def has_lazy_layers(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers())))
+
+
 def frozen_copy(model: M) -> M:
     """A copy in eval mode whose weights take no gradients."""
-    if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
+    if has_lazy_layers(model):
         raise GAPAError(
             "The model has lazy layers that have no weights yet. Call it once on a batch first, as "
             "Lightning's sanity check does."
@@ -31,6 +38,8 @@ def frozen_copy(model: M) -> M:
         for leaf in pytree.tree_leaves(vars(module))
         if isinstance(leaf, Tensor) and not leaf.is_leaf
     }
+    # Some libraries keep their Trainer or its callbacks on the module.
+    memo |= {id(item): item for item in attributes_of(model) if is_a(item, "Trainer", "Callback")}
     try:
         duplicate = copy.deepcopy(model, memo)
     except Exception as error:
@@ -62,13 +71,14 @@ def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:
     return rebound
 
 
-def check_copy(model: nn.Module, duplicate: nn.Module, inputs: Inputs, output: str | int | None) -> None:
+def check_copy(model: nn.Module, copied: BoundCall, inputs: Inputs) -> None:
     """The copy must predict as the model does, and from its own weights."""
+    duplicate = copied.model
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def run(network: nn.Module) -> Tensor:
         fresh = inputs.map(torch.clone)
-        return select_output(network(*fresh.args, **fresh.kwargs), output)
+        return copied.select(replace(copied, model=network).callee(*fresh.args, **fresh.kwargs))
 
     with borrowed(duplicate), borrowed(model):
         expected = run(model)

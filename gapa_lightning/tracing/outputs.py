@@ -10,26 +10,16 @@ from gapa_lightning.compat.torch import pytree
 from gapa_lightning.errors import GAPAError
 
 
-def select_output(result: Any, output: str | int | None) -> Tensor:
-    """`output` is a key, an attribute, an index into a tuple, or a column of a single tensor."""
-    chosen: Any
-    if output is None and isinstance(result, Tensor):
-        chosen = result
-    elif output is None:
+def select_output(result: Any, output: Any) -> Tensor:
+    """`output` is the option. A list may also hold `[axis, index]` or `[axis, start, stop]`."""
+    chosen: Any = result
+    if output is None and not isinstance(result, Tensor):
         chosen = result.get("logits") if isinstance(result, Mapping) else getattr(result, "logits", None)
         leaves = [leaf for leaf in pytree.tree_leaves(result) if leaf is not None]
         chosen = leaves[0] if chosen is None and len(leaves) == 1 else chosen
-    else:
-        try:
-            if isinstance(result, Tensor) and isinstance(output, int):
-                with torch.enable_grad():
-                    chosen = result[:, output]
-            elif isinstance(output, str) and not isinstance(result, Mapping):
-                chosen = getattr(result, output)
-            else:
-                chosen = result[output]
-        except (LookupError, AttributeError, TypeError):
-            chosen = None
+    elif output is not None:
+        with torch.enable_grad():
+            chosen = output(result) if callable(output) else _picked(result, output)
     if not isinstance(chosen, Tensor):
         parts = f" with the keys {', '.join(map(str, result))}" if isinstance(result, Mapping) else ""
         raise GAPAError(
@@ -39,3 +29,22 @@ def select_output(result: Any, output: str | int | None) -> Tensor:
     if not chosen.is_floating_point():
         raise GAPAError(f"The model's output has type {chosen.dtype}. Let forward return scores or logits.")
     return chosen
+
+
+def _picked(value: Any, output: Any) -> Any:
+    if isinstance(output, int) and isinstance(value, Tensor):
+        output = [[1, output]]
+    try:
+        for key in output if isinstance(output, list | tuple) else [output]:
+            if isinstance(value, Tensor):
+                axis, start, *stop = [-1, key] if isinstance(key, int) else key
+                value = value.narrow(axis, start, stop[0] - start) if stop else value.select(axis, start)
+            else:
+                value = (
+                    getattr(value, key)
+                    if isinstance(key, str) and not isinstance(value, Mapping)
+                    else value[key]
+                )
+    except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
+        return None
+    return value

@@ -34,10 +34,19 @@ class Site(Record, schema="site"):
     neurons: int
     # Whether the model later writes into the pre-activation or the activation.
     overwritten: bool
+    # The rows are by "example", "ragged" like the nodes of many graphs, or "shared" between examples.
+    rows: str = "example"
+    # Which argument of the function is the pre-activation.
+    operand: int = 0
 
     @cached_property
     def key(self) -> SiteKey:
         return SiteKey(self.module, self.function, self.call)
+
+    def flat(self, values: Tensor) -> Tensor:
+        """A ragged site's tensor as `(rows, neurons)`."""
+        moved = values[..., None] if self.neuron_axis is None else values.movedim(self.neuron_axis, -1)
+        return moved.reshape(-1, self.neurons)
 
     def arrange(self, values: Tensor, examples: int) -> Tensor:
         """The site's tensor as `(batch, *positions, neurons)`."""

@@ -15,7 +15,14 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from gapa_lightning.compat.torch import SET_GRAD_ENABLED, is_view, keep_writable, plain_checkpoints
+from gapa_lightning.compat.torch import (
+    SET_GRAD_ENABLED,
+    function_name,
+    is_in_place,
+    is_view,
+    keep_writable,
+    plain_checkpoints,
+)
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.loading.unpacking import Inputs
 from gapa_lightning.tracing.padding import MASKED_CALLS, packed_places
@@ -35,6 +42,8 @@ POINTWISE = {
 # These hide their activations inside one call, so their result is a site whose activation is the identity.
 RECURRENT = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 FUSED = {F.glu: "glu"} | {getattr(torch, f"{name}_cell"): f"{name}_cell" for name in RECURRENT.values()}
+ALWAYS_SITES = {*POINTWISE.values(), *FUSED.values()}
+ALWAYS_SITES |= {name + suffix for name in RECURRENT.values() for suffix in ("", " state")}
 
 
 @dataclass(frozen=True)
@@ -69,11 +78,13 @@ class Tracer(TorchFunctionMode):
         self.names, self.wanted, self.differentiated, self.twice = names, wanted, differentiated, twice
         self.values: dict[SiteKey, SiteValues] = {}
         self.calls: defaultdict[tuple[str, str], int] = defaultdict(int)
+        # Functions such as `sin` or `mul`, which are an activation only in some of their calls.
+        self.occasional = {key.function for key in wanted} - ALWAYS_SITES
         self.unpadded: Tensor | None = None
         self.recording = False
         self.settings = ExitStack()
 
-    def run(self, model: nn.Module, inputs: Inputs) -> Any:
+    def run(self, model: Callable[..., Any], inputs: Inputs) -> Any:
         # Autograd cannot save tensors that were made in inference mode.
         if any(tensor.is_inference() for tensor in inputs.tensors()):
             inputs = inputs.map(torch.clone)
@@ -97,8 +108,8 @@ class Tracer(TorchFunctionMode):
         if self.recording and not torch.is_grad_enabled() and func is not SET_GRAD_ENABLED:
             # A no_grad block in the model would hide part of the Jacobian.
             torch.set_grad_enabled(True)
-        if func in POINTWISE:
-            key = self._next_key(POINTWISE[func], self._caller())
+        if (name := POINTWISE.get(func) or self._occasional_name(func)) is not None:
+            key = self._next_key(name, self._caller())
             if not self.wants(key):
                 return func(*args, **kwargs)
             return self._pointwise(key, func, args, kwargs)
@@ -113,6 +124,12 @@ class Tracer(TorchFunctionMode):
         if not self.recording:
             keep_writable(result)
         return result
+
+    def _occasional_name(self, func: Any) -> str | None:
+        return function_name(func) if self.occasional and function_name(func) in self.occasional else None
+
+    def operand(self, key: SiteKey) -> int:
+        return self.wanted[key].operand
 
     def wants(self, key: SiteKey) -> bool:
         return key in self.wanted
@@ -146,9 +163,9 @@ class Tracer(TorchFunctionMode):
         return values.detach().clone() if self.is_overwritten(key) else values.detach()
 
     def _pointwise(self, key: SiteKey, func: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
-        x = args[0] if args else kwargs["input"]
+        x = args[self.operand(key)] if args else kwargs["input"]
         pre = self._kept(key, x)
-        if not (args and is_view(x) and (func.__name__.endswith("_") or kwargs.get("inplace"))):
+        if not (args and x is args[0] and is_view(x) and is_in_place(func, kwargs)):
             return self._record(key, pre, func(*args, **kwargs))
         # Gradients reach a view's base without passing the view, so the site gets a tensor of its own. The
         # same strides give the same rounding.

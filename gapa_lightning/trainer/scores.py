@@ -1,5 +1,6 @@
 """The metrics of a validation or test run, beside those of the constant baseline."""
 
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -9,6 +10,7 @@ from torchmetrics import Metric
 from gapa_lightning.calibration.prediction import Prediction
 from gapa_lightning.calibration.tasks import task_of
 from gapa_lightning.loading.reader import real_rows
+from gapa_lightning.loading.unpacking import Inputs
 from gapa_lightning.metrics import LOGGED
 from gapa_lightning.trainer.data import flattened, ranks_of
 
@@ -21,6 +23,12 @@ def metrics_for(prediction: Prediction) -> dict[str, Metric]:
         for suffix in ("",) if prediction._constant is None else ("", "_constant"):
             kinds |= {name + suffix: LOGGED[name] for name in task.metrics}
     return {name: kind(sync_on_compute=False).to(prediction.mean.device) for name, kind in kinds.items()}
+
+
+def predict_all(predictor: Callable[..., Prediction], calls: list[Inputs]) -> Prediction:
+    """One prediction for the calls that a step makes on one batch."""
+    parts = [predictor(*inputs.args, **inputs.kwargs) for inputs in calls]
+    return parts[0] if len(parts) == 1 else Prediction._joined(parts)
 
 
 def without_repeats(

@@ -1,0 +1,108 @@
+"""Keeping the error bars of a `predict` run, in the loader's order, without ever stopping that run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from torch.utils.data import DistributedSampler
+
+from gapa_lightning.calibration.prediction import Prediction
+from gapa_lightning.compat.lightning import callbacks_of, returns_predictions
+from gapa_lightning.compat.twins import is_a
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.trainer.data import flattened, ranks_of
+
+
+class PredictionCollector:
+    """What goes wrong is kept, and raised only to someone who asks for the error bars."""
+
+    def __init__(self, trainer: Trainer | None = None) -> None:
+        self.parts: dict[int, list[Prediction]] = {}
+        self.joined: list[Prediction] | None = None
+        self.failure: str | None = None
+        # The prediction of the batch in hand, or the reason why it has none.
+        self.latest: Prediction | Exception | None = None
+        callbacks = [] if trainer is None else callbacks_of(trainer)
+        self.writes = any(hasattr(callback, "_on_idle_batch") for callback in callbacks)
+        # A run that writes its results as they come may have more of them than memory holds.
+        streams = self.writes or any(is_a(c, "callbacks.BasePredictionWriter") for c in callbacks)
+        if trainer is not None and streams and not returns_predictions(trainer):
+            self.failure = (
+                "This run wrote its predictions as they came, and kept none. Call gapa.predict(loader)."
+            )
+
+    def add(self, loader: int, predict: Callable[[], Prediction]) -> None:
+        if self.failure is not None and not self.writes:
+            return
+        try:
+            self.latest = predict()
+        except Exception as error:
+            self.latest, self.failure = (
+                error,
+                f"The batches got no error bars. {type(error).__name__}: {error}",
+            )
+        else:
+            if self.failure is None:
+                self.parts.setdefault(loader, []).append(self.latest.to("cpu"))
+
+    def current(self) -> Prediction:
+        if not isinstance(self.latest, Prediction):
+            raise self.latest or GAPAError("No batch has been predicted. Call trainer.predict.")
+        return self.latest
+
+    def finish(self, trainer: Trainer) -> None:
+        """All ranks call it together, and all get every row."""
+        loaders, parts = flattened(trainer.predict_dataloaders), self.parts
+        self.parts, self.latest = {}, None
+        own = [(parts.get(index, []), _items(loader, trainer)) for index, loader in enumerate(loaders)]
+        shares = ranks_of(trainer).gather(lambda: (self.failure, [] if self.failure else own))
+        self.failure = next((failure for failure, _ in shares if failure), None)
+        try:
+            self.joined = [
+                _in_order([share[i] for _, share in shares]) for i in range(len(loaders) * (not self.failure))
+            ]
+        except GAPAError as error:
+            self.failure = str(error)
+
+    def result(self) -> Any:
+        if self.failure is not None or self.joined is None:
+            raise GAPAError(
+                self.failure or "GAPACallback has no predictions yet. Call trainer.predict first."
+            )
+        return self.joined[0] if len(self.joined) == 1 else self.joined
+
+
+def _items(loader: Any, trainer: Trainer) -> list[list[int]] | None:
+    """The place in the loader of each item in each of this rank's batches, where ranks share it out."""
+    sampler = getattr(loader, "sampler", None)
+    if trainer.world_size == 1 or not isinstance(sampler, DistributedSampler):
+        return None
+    # Lightning's own sampler deals out the places of the loader's sampler in turn, and repeats none.
+    dealt = range(sampler.rank, len(sampler.dataset), sampler.num_replicas)  # type: ignore[arg-type]
+    places = torch.tensor(list(sampler if type(sampler) is DistributedSampler else dealt))
+    return [part.tolist() for part in places.split(loader.batch_size or 1)]
+
+
+def _in_order(shares: list[tuple[list[Prediction], list[list[int]] | None]]) -> Prediction:
+    parts = [part for batches, _ in shares for part in batches]
+    if not parts:
+        raise GAPAError("A loader to predict had no batches. Give it data.")
+    if len(shares) == 1:
+        return Prediction._joined(parts)
+    places = []
+    for batches, items in shares:
+        for number, batch in enumerate(batches):
+            rows = len(torch.atleast_1d(batch.mean))
+            if items is None or (len(items[number]) not in (1, rows)):
+                raise GAPAError(
+                    "The ranks' rows cannot be put in order, since the loader is a stream, has a sampler of "
+                    "its own, or gives several rows for an item. Call gapa.predict(loader) instead."
+                )
+            places.append(torch.tensor(items[number]).expand(rows))
+    # A sampler that pads repeats an item on a later rank. Only its first batch counts.
+    place = torch.cat(places)
+    batch_of = torch.arange(len(places)).repeat_interleave(torch.tensor([len(part) for part in places]))
+    first = torch.full((int(place.max()) + 1,), len(places)).scatter_reduce(0, place, batch_of, "amin")
+    rows_kept = (batch_of == first[place]).nonzero()[:, 0]
+    return Prediction._joined(parts)[rows_kept[place[rows_kept].argsort(stable=True)]]
