@@ -1,10 +1,13 @@
 """Error bars for trained networks. Metrics are in `gapa_lightning.metrics`, data in `.datamodules`."""
 
+import importlib
+
 from gapa_lightning.calibration.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.callbacks.gapa import GAPACallback
 from gapa_lightning.errors import GAPAError, GAPAWarning
 from gapa_lightning.fit import fit
-from gapa_lightning.gapa.model import GAPA, load
+from gapa_lightning.gapa.loading import load
+from gapa_lightning.gapa.model import GAPA
 from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.gapa import GAPAModule
 from gapa_lightning.modules.laplace import LaplaceModule
@@ -30,3 +33,10 @@ __all__ = [
     "fit",
     "load",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """These need pandas or matplotlib, so they are imported when first asked for."""
+    if name not in ("datamodules", "plots"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

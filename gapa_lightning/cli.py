@@ -11,6 +11,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_info
 
+from gapa_lightning.callbacks import bands  # noqa: F401  (the parser knows a class by name once it is imported)
 from gapa_lightning.callbacks.predictors import has_error_bars
 from gapa_lightning.callbacks.report import ReportWriter
 from gapa_lightning.callbacks.writer import PredictionWriter

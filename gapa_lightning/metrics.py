@@ -14,13 +14,14 @@ from torchmetrics.utilities import dim_zero_cat
 
 from gapa_lightning.calibration.conformal import check_level
 from gapa_lightning.calibration.prediction import ClassPrediction, Prediction, RegressionPrediction
+from gapa_lightning.compat.torch import KeepsPrecision
 from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.loading.targets import IGNORED, aligned
 
 __all__ = ["CQM", "CRPS", "ECE", "NLL", "Accuracy", "Brier", "Coverage", "IntervalWidth", "UnfamiliarAUROC"]
 
 
-class _Mean(Metric):
+class _Mean(KeepsPrecision):
     """The mean of `_values` over its first axis, summed in float64 and across ranks."""
 
     full_state_update = False
@@ -208,7 +209,7 @@ class Accuracy(_Mean):
 
     def _values(self, prediction: ClassPrediction, target: Tensor) -> Tensor:
         labels, axis = prediction._labels(target), prediction._class_axis
-        chosen = prediction.mean[..., None] > 0 if axis is None else prediction.mean.argmax(axis, True)
+        chosen = prediction._logits[..., None] > 0 if axis is None else prediction.mean.argmax(axis, True)
         return (chosen == labels)[labels != IGNORED]
 
 
@@ -275,7 +276,7 @@ class ECE(_Mean):
         return super().compute().abs().sum()
 
 
-class UnfamiliarAUROC(Metric):
+class UnfamiliarAUROC(KeepsPrecision):
     """How well a score tells unfamiliar inputs from familiar ones: 0.5 is chance, and 1 is perfect.
 
     Call `update(prediction, unfamiliar=False)` for one set, and with `unfamiliar=True` for the other.

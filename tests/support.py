@@ -71,7 +71,7 @@ class Regressor(LightningModule):
     def test_step(self, batch, batch_idx, dataloader_idx=0):
         pass
 
-    def predict_step(self, batch):
+    def predict_step(self, batch, batch_idx=0, dataloader_idx=0):
         return self(batch[0])
 
     def configure_optimizers(self):

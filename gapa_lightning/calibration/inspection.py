@@ -1,20 +1,21 @@
 """What every method checks before it fits: the model on a few validation batches, and then the data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gapa_lightning.calibration.layout import OutputLayout, find_layout
-from gapa_lightning.calibration.tasks import probabilities_error
+from gapa_lightning.calibration.links import find_link
 from gapa_lightning.compat.torch import pytree
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.loading.reader import Batch, Reader
 from gapa_lightning.loading.unpacking import Examples, Inputs
 from gapa_lightning.tracing.borrowing import borrowed, weight_writes
 from gapa_lightning.tracing.call import BoundCall
+from gapa_lightning.tracing.fingerprints import unsaved_weights
 from gapa_lightning.tracing.independence import check_independence
 from gapa_lightning.tracing.site_finder import SiteCandidate, SiteFinder
 
@@ -28,6 +29,9 @@ class Inspection:
     layout: OutputLayout
     sites: list[SiteCandidate]
     hidden: list[SiteCandidate]
+    # As in `Plan`.
+    output_size: float
+    unsaved: dict[str, str]
 
 
 def inspect_model(network: BoundCall, val: Reader, task: str | None) -> Inspection:
@@ -45,6 +49,8 @@ def inspect_model(network: BoundCall, val: Reader, task: str | None) -> Inspecti
         layout.targets(target, output)
         graph = check_independence(network, names, inputs, len(target))
         found = finder.found(output, {len(tensor) for tensor in inputs.tensors() if tensor.ndim}, graph)
+        fresh = inputs.map(torch.clone)
+        unsaved = unsaved_weights(network.model, lambda: network.callee(*fresh.args, **fresh.kwargs))
     if not found:
         raise GAPAError(
             "The model's output does not depend on any activation that GAPA can see, such as ReLU, sin "
@@ -52,13 +58,13 @@ def inspect_model(network: BoundCall, val: Reader, task: str | None) -> Inspecti
             "TorchScript, whose forward neither detaches its output nor runs under inference_mode."
         )
     hidden = [site for site in found if site.after.depth < finder.layer.depth] or found
-    if found[-1] not in hidden and found[-1].site.function == layout.task.link:
-        raise probabilities_error()
-    # Logits straight from a layer may lie between 0 and 1 by chance.
-    from_layer = finder.latest is not None and finder.latest.data_ptr() == output.data_ptr()
-    if not from_layer and layout.task.looks_like_probabilities(layout.arrange(output.detach())):
-        raise probabilities_error()
-    return Inspection(layout, found, hidden)
+    if layout.task.has_classes:
+        last = None if found[-1] in hidden else found[-1].site.function
+        from_layer = finder.latest is not None and finder.latest.data_ptr() == output.data_ptr()
+        link = find_link(layout.arrange(output.detach()), layout.task.exclusive, last, from_layer)
+        # The sigmoid that gives the probabilities is no neuron.
+        layout, found = replace(layout, link=link), found[:-1] if link and last else found
+    return Inspection(layout, found, hidden, float(output.detach().abs().max()), unsaved)
 
 
 def no_validation_error() -> GAPAError:

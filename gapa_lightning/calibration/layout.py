@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from gapa_lightning.calibration.links import logits_behind
 from gapa_lightning.calibration.tasks import TASKS, Task, infer_task
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.records import Record
@@ -22,6 +23,8 @@ class OutputLayout(Record, schema="layout"):
     channel_shape: list[int]
     # Whether there are tokens or pixels, whose number may change from batch to batch.
     positional: bool
+    # How a classifier's output comes from its logits, where it is not those themselves.
+    link: str | None = None
 
     @property
     def task(self) -> Task:
@@ -40,7 +43,10 @@ class OutputLayout(Record, schema="layout"):
         return -len(self.channel_shape) if self.task.exclusive else None
 
     def batched(self, output: Tensor) -> Tensor:
-        """The output with its batch axis, which a model's own squeeze() takes from a batch of one."""
+        """The output or its logits, with the batch axis that squeeze() takes from a batch of one."""
+        if self.link is not None:
+            with torch.enable_grad():
+                output = logits_behind(output, self.link)
         if output.ndim < self.ndim:
             with torch.enable_grad():
                 return output[None] if self.positional else output.reshape(-1, *self.channel_shape)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gapa_lightning.calibration.conformal import Conformal, check_level
+from gapa_lightning.calibration.links import logits_behind
 from gapa_lightning.calibration.noise import GAUSSIAN, NoiseLaw
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.loading.targets import IGNORED, aligned, class_labels
@@ -25,7 +26,7 @@ class Prediction(Record, schema="prediction"):
     `prediction[rows]` selects examples with a slice, a mask or indices. `.to(device)` moves them.
 
     Args:
-        mean: The model's output, `(batch, ...)`. For a classifier, its logits.
+        mean: The model's output, `(batch, ...)`. For a classifier, its logits or its own probabilities.
         variance: The variance of a new observation, shaped like `mean`. For a classifier, that of the logits.
         epistemic: The part of `variance` that comes from the GPs, shaped like `mean`.
 
@@ -203,7 +204,8 @@ class ClassPrediction(Prediction, schema="class prediction"):
 
     Args:
         mean: The model's logits: `(batch, classes)`, with further axes for tokens or pixels. With
-            `task="binary"`, one logit for each label.
+            `task="binary"`, one logit for each label. Where the network ends in a softmax or a sigmoid, it
+            is still that output.
         variance: The variance of the logits, shaped like `mean`.
         epistemic: The part of `variance` that comes from the GPs.
 
@@ -223,6 +225,7 @@ class ClassPrediction(Prediction, schema="class prediction"):
     _temperature: Tensor | None = field(default=None, repr=False, kw_only=True)
     # Counted from the end. None means one logit for each label.
     _class_axis: int | None = field(default=-1, repr=False, kw_only=True)
+    _link: str | None = field(default=None, repr=False, kw_only=True)
 
     _per_example: ClassVar[tuple[str, ...]] = (*Prediction._per_example, "_temperature")
 
@@ -241,7 +244,8 @@ class ClassPrediction(Prediction, schema="class prediction"):
         """The same logits with one temperature, fitted on validation rows."""
         zero = torch.zeros_like(self.variance)
         temperature = self._fitted_constant().expand_as(zero)
-        return ClassPrediction(self.mean, zero, zero, _temperature=temperature, _class_axis=self._class_axis)
+        shared: Any = {"_class_axis": self._class_axis, "_link": self._link}
+        return ClassPrediction(self.mean, zero, zero, _temperature=temperature, **shared)
 
     def log_prob(self, y: Tensor) -> Tensor:
         """The log probability of each label in `y`, shaped like `entropy`. NaN for the label -100."""
@@ -274,10 +278,14 @@ class ClassPrediction(Prediction, schema="class prediction"):
         return labels[..., None] if self._class_axis is None else labels
 
     @property
+    def _logits(self) -> Tensor:
+        return logits_behind(self.mean, self._link)
+
+    @property
     def _softened(self) -> Tensor:
         if self._temperature is None:
             raise GAPAError(f"Class probabilities were not calibrated. {_NEEDS_VALIDATION}")
-        return self.mean.to(self._temperature.dtype) / self._temperature
+        return self._logits.to(self._temperature.dtype) / self._temperature
 
     @property
     def _log_probs(self) -> Tensor:

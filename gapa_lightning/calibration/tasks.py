@@ -55,8 +55,6 @@ class Task(ABC):
     prediction_type: type[Prediction]
     # Whether targets are labels, and whether an example's outputs compete for one label.
     has_classes = exclusive = False
-    # The activation that would turn the outputs into probabilities.
-    link: str | None = None
     # The names in `metrics.LOGGED` of the scores of its distribution.
     metrics: tuple[str, ...]
 
@@ -74,9 +72,6 @@ class Task(ABC):
         """Which rows of `(..., channels)` targets have a label. NaN marks an entry that has none."""
         known = ~target.isnan().all(-1)
         return known & (target != IGNORED).all(-1) if positional else known
-
-    def looks_like_probabilities(self, output: Tensor) -> bool:
-        return False
 
     def pooled(self, variance: Tensor, class_axis: int | None = -1) -> Tensor:
         """The variance that each output's distribution takes."""
@@ -152,7 +147,7 @@ class Binary(Task):
     """One logit for each label. Each is softened by its own variance, and all share θ."""
 
     prediction_type, metrics = ClassPrediction, ("nll", "brier", "ece")
-    has_classes, link = True, "sigmoid"
+    has_classes = True
 
     def targets(self, target: Tensor, shape: torch.Size, class_axis: int | None) -> Tensor:
         return targets.class_labels(target, shape, class_axis)
@@ -162,9 +157,6 @@ class Binary(Task):
 
     def labelled(self, target: Tensor, positional: bool) -> Tensor:
         return (target != IGNORED).any(-1)
-
-    def looks_like_probabilities(self, output: Tensor) -> bool:
-        return bool(((output >= 0) & (output <= 1)).all())
 
     def nll(self, output: Tensor, target: Tensor, total: Tensor, robust: bool = False) -> Tensor:
         return weights.class_nll(output / self.pooled(total).sqrt(), target, not self.exclusive)
@@ -182,7 +174,11 @@ class Binary(Task):
 
     def predict(self, fitted: "Calibration", layout: Any, mean: Tensor, added: Tensor, **shared: Any) -> Any:
         temperature = (fitted.constant.to(added.dtype) + self.pooled(added, layout.class_axis)).sqrt()
-        shared |= {"_constant": fitted.baseline.sqrt(), "_class_axis": layout.class_axis}
+        shared |= {
+            "_constant": fitted.baseline.sqrt(),
+            "_class_axis": layout.class_axis,
+            "_link": layout.link,
+        }
         variance = added / PROBIT
         return ClassPrediction(mean, variance, variance, _temperature=temperature, **shared)
 
@@ -190,7 +186,7 @@ class Binary(Task):
 class Classification(Binary):
     """One class out of several. All logits are divided by one number, which keeps the winner."""
 
-    exclusive, link = True, "softmax"
+    exclusive = True
 
     def channel_axis(self, output: Tensor, target: Tensor, last_layer: int | None) -> int | None:
         one_hot = [last_layer or 1] if target.shape == output.shape and output[0].numel() > 1 else []
@@ -200,10 +196,6 @@ class Classification(Binary):
                 'Pass class indices and a logit for each class or, for one logit, task="binary".'
             )
         return last_layer if last_layer in axes else axes[0]
-
-    def looks_like_probabilities(self, output: Tensor) -> bool:
-        in_range = super().looks_like_probabilities(output)
-        return in_range and bool(((output.float().sum(-1) - 1).abs() < 0.02).all())
 
     def pooled(self, variance: Tensor, class_axis: int | None = -1) -> Tensor:
         return variance.mean(class_axis, keepdim=True)
@@ -249,10 +241,3 @@ def _squared_residuals(rows: ValidationRows) -> Tensor:
     output = rows.output.double()
     rounding = torch.finfo(torch.float64).eps ** 0.5 * output.abs().mean(0).clamp_min(1e-10)
     return (rows.target - output).square() + rounding.square()
-
-
-def probabilities_error() -> GAPAError:
-    return GAPAError(
-        "The model returns probabilities, but GAPA needs logits. Let forward return the scores from before "
-        "the softmax or sigmoid, or return both and pick the logits with output=."
-    )

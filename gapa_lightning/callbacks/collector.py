@@ -75,13 +75,18 @@ class PredictionCollector:
 
 def _items(loader: Any, trainer: Trainer) -> list[list[int]] | None:
     """The place in the loader of each item in each of this rank's batches, where ranks share it out."""
-    sampler = getattr(loader, "sampler", None)
+    batcher = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader if batcher is None else batcher, "sampler", None)
     if trainer.world_size == 1 or not isinstance(sampler, DistributedSampler):
+        return None
+    order = list(sampler)
+    batches = [[index] for index in order] if batcher is None else getattr(batcher, "seen_batch_indices", [])
+    if [index for batch in batches for index in batch] != order:
         return None
     # Lightning's own sampler deals out the places of the loader's sampler in turn, and repeats none.
     dealt = range(sampler.rank, len(sampler.dataset), sampler.num_replicas)  # type: ignore[arg-type]
-    places = torch.tensor(list(sampler if type(sampler) is DistributedSampler else dealt))
-    return [part.tolist() for part in places.split(loader.batch_size or 1)]
+    places = iter(order if type(sampler) is DistributedSampler else dealt)
+    return [[next(places) for _ in batch] for batch in batches]
 
 
 def _in_order(shares: list[tuple[list[Prediction], list[list[int]] | None]]) -> Prediction:
@@ -96,8 +101,8 @@ def _in_order(shares: list[tuple[list[Prediction], list[list[int]] | None]]) -> 
             rows = len(torch.atleast_1d(batch.mean))
             if items is None or (len(items[number]) not in (1, rows)):
                 raise GAPAError(
-                    "The ranks' rows cannot be put in order, since the loader is a stream, has a sampler of "
-                    "its own, or gives several rows for an item. Call gapa.predict(loader) instead."
+                    "The ranks' rows cannot be put in order, since the loader is a stream, shuffles, has a "
+                    "sampler of its own, or gives several rows for an item. Call gapa.predict(loader)."
                 )
             places.append(torch.tensor(items[number]).expand(rows))
     # A sampler that pads repeats an item on a later rank. Only its first batch counts.

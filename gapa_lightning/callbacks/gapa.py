@@ -1,39 +1,35 @@
 """GAPA-Free after `fit`, on a LightningModule that knows nothing of it."""
 
-import copy
 import re
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor
+from torch import Tensor, nn
 
 from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS, no_validation_error
 from gapa_lightning.calibration.prediction import Prediction
+from gapa_lightning.callbacks.checkpoints import STOPPED_EARLY, RunCheckpoints, monitor_of
 from gapa_lightning.callbacks.collector import PredictionCollector
-from gapa_lightning.callbacks.files import calibration_name, checkpoint_folder, find_calibration
-from gapa_lightning.callbacks.spawn import SpawnResult
+from gapa_lightning.callbacks.results import Results
 from gapa_lightning.compat.lightning import (
-    attached,
     callbacks_of,
     has_forward,
     has_validation,
     is_dev_run,
-    read_own_checkpoint,
+    rank_zero_warn,
 )
-from gapa_lightning.compat.twins import EitherCallback, is_a
+from gapa_lightning.compat.twins import EitherCallback
 from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.gapa.fitting import check_data, fit_free
-from gapa_lightning.gapa.model import GAPA, restore
+from gapa_lightning.gapa.loading import restore
+from gapa_lightning.gapa.model import GAPA
 from gapa_lightning.gapa.setup import FitSetup, user_code
 from gapa_lightning.loading.reader import RawBatch, check_rereadable, is_in_memory
 from gapa_lightning.loading.unpacking import check_forward
@@ -41,8 +37,10 @@ from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.options import GAPAOptions, takes
 from gapa_lightning.steps.splitter import Splitter
 from gapa_lightning.storage.files import read_torch_file
-from gapa_lightning.tracing.borrowing import borrowed, fingerprint
+from gapa_lightning.storage.naming import calibration_name, find_calibration, near, not_found_error
+from gapa_lightning.tracing.borrowing import borrowed
 from gapa_lightning.tracing.copying import check_copy, frozen_copy, has_lazy_layers
+from gapa_lightning.tracing.fingerprints import fingerprint
 from gapa_lightning.trainer import data
 from gapa_lightning.trainer.data import check_strategy, ranks_of
 from gapa_lightning.trainer.scores import Scoreboard, predict_all
@@ -76,52 +74,25 @@ class GAPACallback(EitherCallback):
     def __init__(self, *, weights: Literal["best", "last"] | None = None, **options: Any) -> None:
         check_choice("weights", weights, ("best", "last", None))
         self._weights, self._options = weights, GAPAOptions(**options)
-        self._gapa: GAPA | None = None
-        self._path: Path | None = None
-        self._spawn_result = SpawnResult()
-        self._scoreboard = Scoreboard()
-        # Deep copies, and whether this one has a result of its own. Some libraries train with a copy.
-        self._copies: list[weakref.ref[GAPACallback]] = []
-        self._has_run = False
-        # Only during a test or predict loop.
+        self._results, self._scoreboard = Results(), Scoreboard()
+        # Only during a test or predict loop: how batches are read, and for the report the one just tested.
         self._splitter: Splitter | None = None
-        # The current test batch's prediction and target, for the report.
         self._tested: tuple[Prediction, Tensor] | None = None
-        self._collector = PredictionCollector()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_copies": [], "_splitter": None, "_tested": None}
+        return vars(self) | {"_splitter": None, "_tested": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(GAPACallback()) | state)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        duplicate = memo[id(self)] = type(self).__new__(type(self))
-        vars(duplicate).update(copy.deepcopy(self.__getstate__(), memo), _has_run=False)
-        self._copies = [*(ref for ref in self._copies if ref() is not None), weakref.ref(duplicate)]
-        return duplicate
-
-    def _runners(self) -> list["GAPACallback"]:
-        """This callback if it has run, and otherwise its copies that have."""
-        self._collect()
-        copies = [duplicate for ref in self._copies if (duplicate := ref()) is not None]
-        return (
-            [self] if self._has_run else [runner for duplicate in copies for runner in duplicate._runners()]
-        )
-
-    @property
-    def _runner(self) -> "GAPACallback":
-        if len(runners := self._runners()) > 1:
-            raise GAPAError(
-                f"This callback was copied, and {len(runners)} copies have each run. Give each model a "
-                "GAPACallback of its own."
-            )
-        return runners[0] if runners else self
+        vars(self).update(state, _splitter=None)
+        if "_results" not in state:
+            # As a release pickled it.
+            self._results = Results()
+            self._results.keep(gapa=state["_gapa"], path=state["_path"], send=False)
 
     @property
     def gapa(self) -> GAPA:
         """The error bars, with their own copy of the weights that they were fitted for."""
-        if (gapa := self._runner._gapa) is None:
+        if (gapa := self._results.latest(self._options.code).gapa) is None:
             raise GAPAError(
                 "GAPACallback has no result yet. Finish trainer.fit, or run test or predict with its "
                 "checkpoint. After an interrupted fit, call gl.fit(module, train_loader, val_loader)."
@@ -129,29 +100,20 @@ class GAPACallback(EitherCallback):
         return gapa
 
     @property
+    def path(self) -> Path | None:
+        """The calibration's file, for `gl.load`. None until there is one."""
+        return self._results.latest(self._options.code).path
+
+    @property
     def predictions(self) -> Any:
         """One `Prediction` on the CPU for all rows of the latest `trainer.predict`, in the loader's order.
 
         For several loaders it is a list, with one for each.
         """
-        return self._runner._collector.result()
+        return self._results.latest(self._options.code).collector.result()
 
-    @property
-    def path(self) -> Path | None:
-        """The calibration's file, for `gl.load`. None until there is one."""
-        return self._runner._path
-
-    def _collect(self) -> None:
-        if (result := self._spawn_result.receive()) is not None:
-            (self._gapa, self._path, self._collector), self._has_run = result, True
-            # A lambda does not survive the way back from a worker.
-            self._gapa._code.update(self._options.code)
-
-    def _keep(self, trainer: Trainer, gapa: GAPA, path: Path | None) -> None:
-        self._collect()
-        self._gapa, self._path, self._has_run = gapa, path, True
-        if trainer.local_rank == 0:
-            self._spawn_result.send((gapa, path, self._collector))
+    def _keep(self, trainer: Trainer, **values: Any) -> None:
+        self._results.keep(**values, send=trainer.local_rank == 0)
 
     def _label(self, trainer: Trainer) -> str:
         """What tells this callback's file and scores from those of the run's other GAPACallbacks."""
@@ -169,7 +131,7 @@ class GAPACallback(EitherCallback):
     # Before training: everything that can already be known to fail.
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._collect()
+        self._results.receive(self._options.code)
         check_strategy(trainer)
         if isinstance(pl_module, PredictorModule):
             raise GAPAError(f"{type(pl_module).__name__} gives error bars by itself. Remove GAPACallback.")
@@ -179,7 +141,7 @@ class GAPACallback(EitherCallback):
             return
         if not has_validation(trainer):
             raise no_validation_error()
-        if self._weights == "best" and _monitor(trainer) is None and not is_dev_run(trainer):
+        if self._weights == "best" and monitor_of(trainer) is None and not is_dev_run(trainer):
             raise GAPAError(
                 'weights="best" needs a checkpoint callback that monitors a score. Add '
                 'ModelCheckpoint(monitor="val_loss"), or pass weights="last".'
@@ -194,7 +156,7 @@ class GAPACallback(EitherCallback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with _aside(trainer, pl_module):
             setup = self._study(trainer, frozen_copy(pl_module), trained=False)
-            self._check_copy(pl_module, setup)
+            _check_copy(pl_module, setup.network.model, setup)
             loaders = data.training_loaders(trainer)
             for loader in loaders:
                 check_rereadable("training", loader)
@@ -204,71 +166,58 @@ class GAPACallback(EitherCallback):
                 check_data(setup, data.training_reader(trainer, 1).using(setup.splitter.training))
 
     def _study(self, trainer: Trainer, model: LightningModule, trained: bool) -> FitSetup:
-        val, code = (
-            data.validation_reader(trainer, self._options.calibrate_on),
-            user_code(self._options, trainer),
-        )
+        val = data.validation_reader(trainer, self._options.calibrate_on)
+        code = user_code(self._options, trainer)
         return FitSetup.study(model, val, self._options, trainer, code, trained=trained)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        # Training had ended when this was written, and only the calibration is left to do.
+        if checkpoint.get(STOPPED_EARLY) and trainer.state.fn == "fit":
+            trainer.should_stop = True
 
     # After training.
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        checkpoints = RunCheckpoints(trainer, self._weights)
         if is_dev_run(trainer):
-            self._keep(trainer, self._calibrate(trainer, pl_module), None)
+            self._keep(trainer, gapa=self._calibrate(trainer, pl_module, checkpoints), path=None)
             return
-        folder, ranks = checkpoint_folder(trainer, self._chosen_saver(trainer)), ranks_of(trainer)
-        # Written first, because a process that runs out of memory gets no chance afterwards.
-        rescue = folder / f"before-gapa-{ranks.from_first(lambda: fingerprint(pl_module))[:12]}.ckpt"
-        trainer.save_checkpoint(rescue)
+        rescue = checkpoints.rescue(pl_module)
         try:
-            gapa = self._calibrate(trainer, pl_module)
-            path = folder / calibration_name(gapa._fingerprint, self._label(trainer))
-            self._keep(trainer, gapa, path)
-            # Nodes need not share a file system.
-            ranks.gather(lambda: gapa.save(path) if trainer.local_rank == 0 else None)
+            gapa = self._calibrate(trainer, pl_module, checkpoints)
         except Exception as error:
-            error.add_note(f"Training finished, and its weights are in {rescue}. gl.fit can calibrate them.")
+            where = "the module" if rescue is None else rescue
+            error.add_note(f"Training finished, and its weights are in {where}. gl.fit can calibrate them.")
             raise
-        if trainer.is_global_zero:
+        holder = checkpoints.holder(gapa.model, gapa._fingerprint)
+        folder = Path(holder).parent if holder and "://" not in holder else checkpoints.folder
+        path = folder / calibration_name(gapa._fingerprint, self._label(trainer))
+        # Nodes need not share a file system.
+        failure = next(filter(None, ranks_of(trainer).gather(lambda: _save(gapa, path, trainer))), None)
+        self._keep(trainer, gapa=gapa, path=None if failure else path, checkpoint=holder)
+        if failure:
+            rank_zero_warn(
+                f"GAPA could not write its calibration to {path}: {failure}. It is still in memory: save it "
+                'with callback.gapa.save("another/folder/gapa.pt").'
+            )
+            return
+        if rescue is not None and trainer.is_global_zero and (holder or str(rescue) != trainer.ckpt_path):
             rescue.unlink(missing_ok=True)
-        rank_zero_info(f"GAPA saved its calibration to {path}")
+        rank_zero_info(
+            f"GAPA saved its calibration to {path}" + f", for the weights in {holder}" * bool(holder)
+        )
 
-    def _calibrate(self, trainer: Trainer, pl_module: LightningModule) -> GAPA:
+    def _calibrate(self, trainer: Trainer, pl_module: LightningModule, checkpoints: RunCheckpoints) -> GAPA:
         with _aside(trainer, pl_module):
             model = frozen_copy(pl_module)
-            # Rank 0's weights are the ones in the checkpoints: each rank has BatchNorm statistics of its own.
-            weights = ranks_of(trainer).from_first(lambda: self._chosen_weights(trainer, model))
-            model.load_state_dict(weights, strict=pl_module.strict_loading)
+            model.load_state_dict(checkpoints.chosen_weights(model), strict=pl_module.strict_loading)
             setup = self._study(trainer, model, trained=True)
-            self._check_copy(pl_module, setup, frozen_copy(pl_module))
+            _check_copy(pl_module, frozen_copy(pl_module), setup)
             fitted = fit_free(setup, data.training_reader(trainer, trainer.fit_loop.total_batch_idx + 1))
         # Like the user's module, the copy ends the fit on the CPU.
         return GAPA(model.to(pl_module.device), fitted, setup.network.code)
-
-    def _check_copy(self, pl_module: LightningModule, setup: FitSetup, model: Any = None) -> None:
-        """`model` is a copy with the module's own weights, where the setup's has others."""
-        network = setup.network if model is None else replace(setup.network, model=model)
-
-        def check() -> None:
-            for batch in setup.val.first_examples()[:1]:
-                check_copy(pl_module, network, batch.inputs)
-
-        setup.val.ranks.from_first(check)
-
-    def _chosen_saver(self, trainer: Trainer) -> ModelCheckpoint | None:
-        """The callback whose best checkpoint is calibrated. None for the last weights."""
-        return None if self._weights == "last" or is_dev_run(trainer) else _monitor(trainer)
-
-    def _chosen_weights(self, trainer: Trainer, model: LightningModule) -> dict[str, Any]:
-        saver = self._chosen_saver(trainer)
-        if saver is None or (not saver.best_model_path and self._weights is None):
-            return move_data_to_device(model.state_dict(), "cpu")
-        if not saver.best_model_path:
-            raise GAPAError(f'No checkpoint was saved for {saver.monitor}. Pass weights="last".')
-        checkpoint = read_own_checkpoint(trainer, saver.best_model_path)
-        with attached(model, trainer):
-            model.on_load_checkpoint(checkpoint)
-        return checkpoint["state_dict"]
 
     # A later test or predict.
 
@@ -278,7 +227,7 @@ class GAPACallback(EitherCallback):
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start_loop(trainer, pl_module)
-        self._collector = PredictionCollector(trainer)
+        self._results.collector = PredictionCollector(trainer)
 
     def _start_loop(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._recover(trainer, pl_module)
@@ -288,30 +237,30 @@ class GAPACallback(EitherCallback):
     @torch.inference_mode(False)
     def _recover(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Make `gapa` the calibration of the weights now loaded, from memory or from disk."""
-        self._collect()
-        loaded = fingerprint(pl_module)
-        current = self._gapa is not None and self._gapa._fingerprint == loaded
-        if all(ranks_of(trainer).gather(lambda: current)):
-            self._has_run = True
-            self.gapa.to(pl_module.device)
+        results, ranks, code = self._results, ranks_of(trainer), user_code(self._options, trainer)
+        results.receive(code)
+        if all(ranks.gather(lambda: results.gapa is not None and results.gapa._is_for(pl_module))):
+            results.has_run = True
+            self.gapa.to(pl_module.device)._code.update(code)
             return
-        folders = [Path(trainer.ckpt_path).parent] if trainer.ckpt_path else []
-        folders.append(checkpoint_folder(trainer, self._chosen_saver(trainer)))
-
+        folders = near(Path(trainer.ckpt_path)) if trainer.ckpt_path else []
+        folders.append(RunCheckpoints(trainer, self._weights).folder)
         labels = [self._label(trainer), self._output_name, ""]
 
         def read() -> tuple[dict[str, Any], Path]:
-            path = find_calibration(folders, loaded, labels, self._gapa is not None)
+            if (path := find_calibration(folders, fingerprint(pl_module), labels)) is None:
+                other = None if results.gapa is None else results.checkpoint or ""
+                raise not_found_error([folders[0], folders[-1]], other)
             return read_torch_file(path), path
 
-        content, path = ranks_of(trainer).from_first(read)
-        gapa = restore(content, frozen_copy(pl_module), str(path), user_code(self._options, trainer))
+        content, path = ranks.from_first(read)
+        gapa = restore(content, frozen_copy(pl_module), str(path), code)
         if self._options.stored_output not in (None, gapa._network.output):
             raise GAPAError(
                 f"{path} is a calibration for output={gapa._network.output!r}, and this callback has "
                 f"output={self._options.output!r}. Use the options of the fit, or fit again."
             )
-        self._keep(trainer, gapa, path)
+        self._keep(trainer, gapa=gapa, path=path, checkpoint=trainer.ckpt_path and str(trainer.ckpt_path))
 
     def on_test_batch_start(
         self,
@@ -342,10 +291,7 @@ class GAPACallback(EitherCallback):
             calls = self._splitter.inputs(RawBatch(batch, dataloader_idx, batch_idx), predicting=True)
             return predict_all(self.gapa, [inputs.map(torch.clone) for inputs in calls])
 
-        self._collector.add(dataloader_idx, predict)
-
-    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._collector.finish(trainer)
+        self._results.collector.add(dataloader_idx, predict)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._scoreboard.log(pl_module, f"test_gapa_{self._label(trainer)}".rstrip("_"))
@@ -356,15 +302,30 @@ class GAPACallback(EitherCallback):
         self._splitter = None
         self.gapa.cpu()
 
+    @torch.inference_mode(False)
     def on_predict_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Until the epoch has ended, a rank with a batch fewer may still be exchanging rows with a writer.
+        self._results.collector.finish(trainer)
         self.on_test_end(trainer, pl_module)
-        self._keep(trainer, self.gapa, self._path)
+        self._keep(trainer)
 
 
-def _monitor(trainer: Trainer) -> ModelCheckpoint | None:
-    savers: list[Any] = trainer.checkpoint_callbacks
-    monitors = [c for c in savers if is_a(c, "callbacks.ModelCheckpoint") and c.monitor]
-    return next((monitor for monitor in monitors if monitor.save_top_k != 0), None)
+def _check_copy(pl_module: LightningModule, duplicate: nn.Module, setup: FitSetup) -> None:
+    def check() -> None:
+        for examples in setup.val.first_examples()[:1]:
+            check_copy(pl_module, replace(setup.network, model=duplicate), examples.inputs)
+
+    setup.val.ranks.from_first(check)
+
+
+def _save(gapa: GAPA, path: Path, trainer: Trainer) -> str | None:
+    """Why the file could not be written, if so. torch's writer reports a full disk as a RuntimeError."""
+    try:
+        if trainer.local_rank == 0:
+            gapa.save(path)
+    except (OSError, RuntimeError) as error:
+        return str(error) or type(error).__name__
+    return None
 
 
 @contextmanager

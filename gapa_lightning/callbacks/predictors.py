@@ -53,7 +53,7 @@ def predicted_batch(trainer: Trainer, pl_module: LightningModule, batch: RawBatc
     predictor, splitter = find_predictor(trainer, pl_module)
     if isinstance(pl_module, PredictorModule):
         return predict_all(predictor, splitter.inputs(batch))
-    return _gapa_callback(trainer)._collector.current()
+    return _gapa_callback(trainer)._results.collector.current()
 
 
 def _gapa_callback(trainer: Trainer) -> GAPACallback:

@@ -1,5 +1,6 @@
 """Lightning's private names, and behaviour that differs between its versions."""
 
+import inspect
 import logging
 import sys
 from collections.abc import Iterator
@@ -133,9 +134,18 @@ def drop_compiled_methods(duplicate: nn.Module) -> None:
             vars(duplicate).pop(name, None)
 
 
+def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    """All ranks call it together, since the hooks that fill a checkpoint may need them."""
+    return trainer._checkpoint_connector.dump_checkpoint()
+
+
 def read_own_checkpoint(trainer: Trainer, path: str) -> dict[str, Any]:
     """This run wrote the file, so whatever it pickled is trusted."""
-    return trainer.strategy.checkpoint_io.load_checkpoint(path, weights_only=False)
+    load = trainer.strategy.checkpoint_io.load_checkpoint
+    # Before Lightning 2.6 there is no such argument, and nothing is refused.
+    return (
+        load(path, weights_only=False) if "weights_only" in inspect.signature(load).parameters else load(path)
+    )
 
 
 def save_hyperparameters(module: LightningModule, options: Any) -> None:
@@ -148,3 +158,15 @@ def save_hyperparameters(module: LightningModule, options: Any) -> None:
 
 def subcommand_parser(cli: Any, name: str) -> Any:
     return cli._parser(name)
+
+
+def follow_parameters(model: nn.Module) -> None:
+    """A LightningModule's `device` and `dtype` follow its own moves, but not those of a parent module."""
+    for module in model.modules():
+        weight = (
+            next((p for p in module.parameters() if p.is_floating_point()), None)
+            if is_a(module, "LightningModule")
+            else None
+        )
+        if weight is not None:
+            vars(module).update(_device=weight.device, _dtype=weight.dtype)

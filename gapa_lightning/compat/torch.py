@@ -10,11 +10,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch._C._autograd import CreationMeta, _set_creation_meta
-from torch.nn.modules.module import _has_any_global_hook
+from torch.nn.modules import module as module_globals
 from torch.utils import _pytree
 from torch.utils.checkpoint import CheckpointFunction
+from torchmetrics import Metric
 
 pytree = _pytree
+_GLOBAL_HOOKS = [
+    getattr(module_globals, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
 # The call that a `TorchFunctionMode` sees when gradients are turned on or off.
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 
@@ -49,8 +54,18 @@ def write_counts(modules: Iterable[nn.Module]) -> list[tuple[int, int]]:
     ]
 
 
+def own_weights(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Its parameters, and the buffers that are meant to be saved. The others are commonly caches."""
+    buffers = [
+        pair
+        for pair in module.named_buffers(recurse=False)
+        if pair[0] not in module._non_persistent_buffers_set
+    ]
+    return [*module.named_parameters(recurse=False), *buffers]
+
+
 def has_hooks(modules: Iterable[nn.Module]) -> bool:
-    return bool(_has_any_global_hook()) or any(
+    return any(_GLOBAL_HOOKS) or any(
         m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
         for m in modules
     )
@@ -84,6 +99,37 @@ def plain_checkpoints() -> Iterator[None]:
             del CheckpointFunction.apply
         else:
             CheckpointFunction.apply = found  # type: ignore[method-assign]
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """`torch.backends.cudnn.flags` resets the other flags, and raises once `fp32_precision` has been set."""
+    enabled = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(enabled)
+
+
+def exact_matmul(first: Tensor, second: Tensor) -> Tensor:
+    """A product in the first's type that a setting such as TF32, with its ten bits, does not reach."""
+    if first.dtype is torch.float32 and (not first.is_cpu or _rounds_cpu_products()):
+        return (first.double() @ second.double()).float()
+    return first @ second.to(first.dtype)
+
+
+def _rounds_cpu_products() -> bool:
+    if hasattr(torch._C, "_get_fp32_precision_getter"):
+        return torch._C._get_fp32_precision_getter("mkldnn", "matmul") not in ("none", "ieee")
+    return torch.get_float32_matmul_precision() != "highest"
+
+
+class KeepsPrecision(Metric):
+    """A metric's states follow a move, but no cast. torchmetrics guards `.half()`, and not `.to(dtype)`."""
+
+    def _apply(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return super()._apply(lambda tensor: tensor.to(fn(tensor).device), *args, **kwargs)
 
 
 class MoveHooks(nn.Module):

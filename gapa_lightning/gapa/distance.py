@@ -49,7 +49,7 @@ class StoredVectors(Record, schema="stored vectors"):
     @cached_property
     def _searched(self) -> Tensor:
         # A GPU may be set to multiply float32 matrices with only ten bits.
-        return self.vectors.double() if self.vectors.is_cuda else self.vectors
+        return self.vectors if self.vectors.is_cpu else self.vectors.double()
 
     @cached_property
     def _norms(self) -> Tensor:

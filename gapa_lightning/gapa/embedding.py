@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gapa_lightning.compat.torch import exact_matmul
 from gapa_lightning.storage.records import Record
 
 MAX_DIRECTIONS = 256
@@ -35,9 +36,9 @@ class Embedding(Record, schema="embedding"):
 
     def __call__(self, h: Tensor) -> Tensor:
         h = h.to(self.origin.dtype) - self.origin
-        points = h @ self.basis
+        points = exact_matmul(h, self.basis)
         if self.basis.shape[1] < self.basis.shape[0]:
-            outside = torch.addmm(h, points, self.basis.T, alpha=-1).norm(dim=1, keepdim=True)
+            outside = (h - exact_matmul(points, self.basis.T)).norm(dim=1, keepdim=True)
             points = torch.cat([points, outside], 1)
         points = points * self.gains[: points.shape[1]]
         if not self.angular:

@@ -67,8 +67,9 @@ class PlainMLP:
     def find(cls, model: nn.Module, names: Mapping[nn.Module, str], plan: Plan) -> "PlainMLP | None":
         # A subclass may have another forward, so the mark must be the class's own.
         network = model.network if "_is_scaled_mlp" in vars(type(model)) else model
-        plainly = plan.call is None or not (plan.call.module or {"predict", "output"} & {*plan.call.needs})
-        if type(network) is not nn.Sequential or plan.sketched or plan.output is not None or not plainly:
+        plainly = plan.output is None
+        plainly &= plan.call is None or not (plan.call.module or {"predict", "output"} & {*plan.call.needs})
+        if type(network) is not nn.Sequential or plan.sketched or plan.layout.link or not plainly:
             return None
         layers: list[tuple[nn.Module, SiteKey | None]] = []
         calls: Counter[nn.Module] = Counter()
@@ -115,7 +116,7 @@ class PlainMLP:
             if key is not None:
                 values[key] = SiteValues(pre, x, None, None)
         x = self.model._in_units(x) if scaled else x
-        return MLPTrace(x, x.shape, values, steps, self.model.target_scale if scaled else None)
+        return MLPTrace(x, x, values, steps, self.model.target_scale if scaled else None)
 
 
 def _has_own_forward(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gapa_lightning.calibration.prediction import AnyPrediction, Prediction
-from gapa_lightning.compat.lightning import transferred_alone
+from gapa_lightning.compat.lightning import follow_parameters, transferred_alone
 from gapa_lightning.compat.torch import MoveHooks, module_names
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.gapa.export import export_program
@@ -17,11 +17,12 @@ from gapa_lightning.gapa.posterior import FittedGAPA
 from gapa_lightning.loading.reader import RawBatch, in_own_order
 from gapa_lightning.loading.unpacking import Inputs, for_model
 from gapa_lightning.steps.splitter import Splitter
-from gapa_lightning.storage.files import StrPath, atomic_write, read_torch_file
-from gapa_lightning.storage.formats import stamp, upgraded
-from gapa_lightning.tracing.borrowing import borrowed, device_of, fingerprint, weight_writes
+from gapa_lightning.storage.files import StrPath, atomic_write
+from gapa_lightning.storage.formats import stamp
+from gapa_lightning.tracing.borrowing import borrowed, device_of, weight_writes
 from gapa_lightning.tracing.call import BoundCall, UserCode
 from gapa_lightning.tracing.copying import frozen_copy
+from gapa_lightning.tracing.fingerprints import all_modules, fingerprint, hashes_of
 
 
 class GAPA(MoveHooks):
@@ -56,7 +57,7 @@ class GAPA(MoveHooks):
         self.model = model
         self._fitted = calibration
         self._code = code or UserCode()
-        self._fingerprint = fingerprint(model)
+        self._note_weights()
         self._study_model()
 
     def forward(self, *args: Any, **kwargs: Any) -> AnyPrediction:
@@ -114,9 +115,9 @@ class GAPA(MoveHooks):
         if seen.output.device != self._fitted.calibration.constant.device:
             self._fitted = self._fitted.to(seen.output.device)
         posterior, calibration = self._fitted.posterior, self._fitted.calibration
-        mean, (raw, distance) = seen.output.detach(), posterior.measure(seen)
-        if mean.shape != seen.shape:
-            mean, raw = mean.reshape(seen.shape), raw.reshape(seen.shape)
+        mean, (raw, distance) = seen.mean, posterior.measure(seen)
+        if mean.shape != raw.shape:
+            raw = raw.reshape(mean.shape)
         return calibration.predict(posterior.plan.layout, mean, raw, distance)
 
     def save(self, path: StrPath) -> None:
@@ -125,7 +126,9 @@ class GAPA(MoveHooks):
         Args:
             path: The file. An earlier one is replaced only once the new one is complete.
         """
-        content = {"fingerprint": self._fingerprint, "calibration": self._fitted.state()}
+        content: Any = {"fingerprint": self._fingerprint, "calibration": self._fitted.state()}
+        # A cast since the fit has changed these hashes, as it has the fingerprint.
+        content["calibration"]["posterior"]["plan"]["unsaved"] = self._unsaved
         with atomic_write(path) as scratch:
             torch.save(stamp("calibration") | content, scratch)
 
@@ -164,20 +167,28 @@ class GAPA(MoveHooks):
 
     def _after_move(self) -> None:
         # A cast to lower precision changes the fingerprint, but not which network this is.
+        self._note_weights()
+        follow_parameters(self.model)
+
+    def _note_weights(self) -> None:
         self._fingerprint = fingerprint(self.model)
+        self._unsaved = hashes_of(self.model, self._fitted.posterior.plan.unsaved or {})
+
+    def _is_for(self, model: nn.Module) -> bool:
+        return fingerprint(model) == self._fingerprint and hashes_of(model, self._unsaved) == self._unsaved
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_bound": None, "_shortcut": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy studies its own model at its first prediction. A release pickled `_fitted` as `_calibration`.
-        defaults = {"_fitted": state.pop("_calibration", None), "_code": UserCode()}
+        defaults = {"_fitted": state.pop("_calibration", None), "_code": UserCode(), "_unsaved": {}}
         super().__setstate__(defaults | state | {"_names": {}})
 
     def _check_weights(self) -> None:
-        if next(iter(self._names), None) is self.model and weight_writes(self._names) == self._writes:
+        if next(iter(self._names), None) is self.model and weight_writes(self._watched) == self._writes:
             return
-        if fingerprint(self.model) != self._fingerprint:
+        if not self._is_for(self.model):
             raise GAPAError(
                 "The model's weights have changed since GAPA was fitted, so the calibration is for other "
                 "weights. Fit it again, or load the weights that it was fitted for."
@@ -186,54 +197,7 @@ class GAPA(MoveHooks):
 
     def _study_model(self) -> None:
         self._names = module_names(self.model)
-        self._writes = weight_writes(self._names)
+        self._watched = all_modules(self.model) if self._unsaved else self._names
+        self._writes = weight_writes(self._watched)
         self._bound = self._network
         self._shortcut = PlainMLP.find(self.model, self._names, self._fitted.posterior.plan)
-
-
-def load(path: StrPath, model: nn.Module, **code: Any) -> GAPA:
-    """Read a calibration that `gapa.save` or `GAPACallback` wrote.
-
-    Args:
-        path: The calibration's file.
-        model: The network, already holding the weights that were calibrated. Other weights are refused.
-        **code: What the fit was given and a file cannot hold: `predict`, a function as `output` and, for
-            `gapa.predict`, `unpack` or a `datamodule` that has batch hooks.
-
-    Returns:
-        A `GAPA` around `model`, on the model's device.
-
-    Example:
-        >>> import torch
-        >>> import gapa_lightning as gl
-        >>> from gapa_lightning.datamodules import ToyDataModule
-        >>> data = ToyDataModule()
-        >>> model = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
-        >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
-        >>> gapa.save("uncertainty.pt")
-        >>> x = torch.zeros(5, 1)
-        >>> torch.equal(gl.load("uncertainty.pt", model)(x).std, gapa(x).std)
-        True
-    """
-    for name in code:
-        if name not in ("predict", "target", "unpack", "output", "datamodule"):
-            raise TypeError(f"gl.load got the unknown argument {name!r}.")
-    gapa = restore(read_torch_file(path), model, str(path), UserCode(code))
-    for name in ("predict", "output"):
-        gapa._network.needed(name)
-    return gapa
-
-
-def restore(content: dict[str, Any], model: nn.Module, source: str, code: UserCode) -> GAPA:
-    otherwise = (
-        "is not a GAPA calibration. Pass a file that gapa.save or GAPACallback wrote; open a checkpoint "
-        "with its module's load_from_checkpoint."
-    )
-    content = upgraded(content, "calibration", source, otherwise)
-    gapa = GAPA(model, FittedGAPA.from_state(content["calibration"]).to(device_of(model)), code)
-    if gapa._fingerprint != content["fingerprint"]:
-        raise GAPAError(
-            f"{source} is a calibration for other weights than this model's. Load the checkpoint that it "
-            "was fitted for into the model, or fit GAPA again."
-        )
-    return gapa

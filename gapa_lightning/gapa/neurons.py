@@ -5,6 +5,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from gapa_lightning.compat.torch import exact_matmul
 from gapa_lightning.gapa.kernels import DEFAULT_KERNEL, KERNELS
 from gapa_lightning.storage.records import Record
 
@@ -67,13 +68,13 @@ class NeuronGPs(Record, schema="neuron gps"):
 
     def whitened(self, squared_distances: Tensor) -> Tensor:
         """`a = L⁻¹ k(Z, h) / σ_f²`, from the `squared_distances` of `h`, which it overwrites."""
-        return KERNELS[self.kernel](squared_distances) @ self.whitener.mT.to(squared_distances.dtype)
+        return exact_matmul(KERNELS[self.kernel](squared_distances), self.whitener.mT)
 
     def variance_given(self, whitened: Tensor) -> Tensor:
         """`v = σ_f² (1 - aᵀa + aᵀSa)`, where `S` is whitened, or 0 if free."""
         share = 1 - whitened.norm(dim=-1).square()
         if self.factor is not None:
-            share = share + (whitened @ self.factor.to(whitened.dtype)).norm(dim=-1).square()
+            share = share + exact_matmul(whitened, self.factor).norm(dim=-1).square()
         return self.signal[:, None].to(whitened.dtype) * share.clamp_min(0)
 
     @property

@@ -1,6 +1,6 @@
 """What GAPA reads from a model, and one forward pass read that way."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,6 +17,9 @@ from gapa_lightning.tracing.ragged import RowOwners, find_owners
 from gapa_lightning.tracing.sites import Site, SiteKey
 from gapa_lightning.tracing.tracer import SiteValues, Tracer
 
+# In float16, gradients are taken as if no output were larger than this.
+FLOAT16_OUTPUT = 256
+
 
 class Plan(Record, schema="plan"):
     # The sites whose neurons have GPs, and the one whose whole vector is compared with the training data.
@@ -28,6 +31,10 @@ class Plan(Record, schema="plan"):
     layout: OutputLayout
     # None in a file from before steps were followed.
     call: Call | None = None
+    # The largest output among the first validation rows.
+    output_size: float = 1.0
+    # A hash of each weight that the prediction uses and the state dict leaves out. None in older files.
+    unsaved: dict[str, str] | None = None
 
     def bound(self, model: nn.Module, code: UserCode) -> BoundCall:
         return BoundCall(model, self.call or Call(), self.output, code)
@@ -44,12 +51,17 @@ class Plan(Record, schema="plan"):
 
 @dataclass(frozen=True)
 class Trace:
-    """One forward pass. `output` has its batch axis, and `shape` is the one that the model returned."""
+    """One forward pass. `output` has its batch axis and, for a classifier, holds logits.
+
+    `mean` is what the model returned.
+    """
 
     output: Tensor
-    shape: torch.Size
+    mean: Tensor
     values: dict[SiteKey, SiteValues]
     owners: dict[SiteKey, RowOwners] = field(default_factory=dict, kw_only=True)
+    # In float16, a power of two that keeps the Jacobian of a large output from overflowing.
+    shrink: Tensor | None = field(default=None, kw_only=True)
 
     def pre(self, site: Site) -> Tensor:
         """The pre-activations `(batch, *positions, neurons)`, in float32 or better."""
@@ -84,13 +96,16 @@ class Trace:
         gradients = self.gradients(sites, cotangent, create_graph)
         return [self._arranged(site, gradient) for site, gradient in zip(sites, gradients, strict=True)]
 
-    def gradients(
-        self, sites: list[Site], cotangent: Tensor, create_graph: bool = False
-    ) -> tuple[Tensor, ...]:
+    def gradients(self, sites: list[Site], cotangent: Tensor, create_graph: bool = False) -> Sequence[Tensor]:
         edges: Any = [self.values[site.key].edge for site in sites]
-        return torch.autograd.grad(
-            self.output, edges, cotangent, retain_graph=True, create_graph=create_graph
+        if self.shrink is None or create_graph:
+            return torch.autograd.grad(
+                self.output, edges, cotangent, retain_graph=True, create_graph=create_graph
+            )
+        gradients = torch.autograd.grad(
+            self.output, edges, (cotangent * self.shrink).to(cotangent), retain_graph=True
         )
+        return [precise(gradient) / self.shrink for gradient in gradients]
 
 
 def precise(values: Tensor) -> Tensor:
@@ -117,13 +132,24 @@ def trace(
         differentiated.add(plan.joint_site.key)
     tracer = Tracer(names, plan.wanted, differentiated, twice=propagate and plan.sketched)
     output = network.select(tracer.run(network.callee, inputs))
-    seen = Trace(plan.layout.batched(output), output.shape, tracer.values)
+    shrink, device = None, output.device.type
+    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is torch.float16
+    if output.numel() and (
+        autocast or any(seen.post.dtype is torch.float16 for seen in tracer.values.values())
+    ):
+        size = output.detach().float().abs().nan_to_num(0, 0).amax().clamp_min(plan.output_size)
+        shrink = (FLOAT16_OUTPUT / size).clamp_max(1).log2().floor().exp2()
+    seen = Trace(plan.layout.batched(output), output.detach(), tracer.values, shrink=shrink)
     if ragged:
 
         def flat_gradients(cotangent: Tensor) -> list[Tensor]:
             return [site.flat(g) for site, g in zip(ragged, seen.gradients(ragged, cotangent), strict=True)]
 
         seen.owners.update(
-            zip((site.key for site in ragged), find_owners(seen.output, flat_gradients), strict=True)
+            zip(
+                (site.key for site in ragged),
+                find_owners(seen.output, flat_gradients, shrink is not None),
+                strict=True,
+            )
         )
     return seen

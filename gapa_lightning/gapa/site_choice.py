@@ -25,7 +25,10 @@ def make_plan(network: BoundCall, task: str | None, val: Reader, options: GAPAOp
     # makes them unfamiliar, whereas its first is linear in the input.
     joint = hidden[-1] if layout.task.has_classes or hidden[0].positions else hidden[0]
     joint_site, sequence = (joint.site, joint.positions == 1) if options.joint else (None, False)
-    return Plan([site.site for site in chosen], joint_site, sequence, network.output, layout, network.call)
+    sites = [site.site for site in chosen]
+    return Plan(
+        sites, joint_site, sequence, network.output, layout, network.call, seen.output_size, seen.unsaved
+    )
 
 
 def _named(

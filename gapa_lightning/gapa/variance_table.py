@@ -64,7 +64,8 @@ def _knots_per_lengthscale(gps: NeuronGPs, span: Tensor) -> Tensor:
     """Interpolation errs by an eighth of the second difference, which falls with the square of the step."""
     density = torch.full_like(span, TRIAL_DENSITY)
     # Where a variance dips towards zero, the other neurons and θ₂ hide a small absolute error.
-    slack = 0.1 * gps.variance(gps.inducing).median(1, keepdim=True).values
+    # This is the median, which CUDA has no deterministic kernel for.
+    slack = 0.1 * gps.variance(gps.inducing).sort(1).values[:, (gps.inducing.shape[1] - 1) // 2, None]
     error = torch.empty_like(span)
     for neurons, variance in _on_grid(gps, (span * density).ceil().long() + 1, density):
         error[neurons] = (variance.diff(2).abs() / 8 / (variance[:, 1:-1] + slack[neurons])).amax(1)

@@ -27,7 +27,8 @@ class VariationalGPs(nn.Module):
         self.free = free
         cholesky = dataclasses.replace(free, noise=JITTER).cholesky()
         whitened = torch.linalg.inv(free.identity + cholesky.mT @ cholesky / free.noise)
-        self.factor = nn.Parameter(torch.linalg.cholesky(whitened).float())
+        # A Cholesky factor is column-major, and NCCL would refuse its gradient.
+        self.factor = nn.Parameter(torch.linalg.cholesky(whitened).float().contiguous())
         self.stretch = nn.Parameter(torch.zeros_like(free.lengthscale))
         self.log_signal = nn.Parameter(free.signal.log())
         # Training uses a small table that changes at every step. Its knots are evenly spaced in a signed

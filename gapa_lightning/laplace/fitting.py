@@ -68,6 +68,8 @@ def fit_laplace(
     layout, key = inspect_model(call, data[1], options.task).layout, options.output
     if layout.task_name not in ("regression", "classification") or layout.positional:
         raise GAPAError("LaplaceModule takes flat regression outputs or classes. Use GAPAModule.")
+    if layout.link is not None:
+        raise GAPAError("The network returns probabilities, and laplace-torch needs logits. Use GAPAModule.")
     val_x, output, target, places = _gather(network, data[1], layout, key, limits[1])
     check_rows(len(val_x), min(MIN_VALIDATION_ROWS, limits[1] or MIN_VALIDATION_ROWS), data[1])
     x, _, y, _ = _gather(network, data[0], layout, key, limits[0])

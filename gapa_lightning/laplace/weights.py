@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from gapa_lightning.calibration.tasks import TASKS
+from gapa_lightning.compat.torch import without_cudnn
 from gapa_lightning.errors import GAPAError
 
 # The layers that KFAC has factors for.
@@ -23,7 +24,7 @@ def choose_weights(network: nn.Module, x: Tensor, method: str, task: str) -> lis
     leaves = [m for m in network.modules() if isinstance(m, FACTORED) or not any(m.children())]
     hooks = [layer.register_forward_hook(keep) for layer in leaves]
     names = {parameter: name for name, parameter in network.named_parameters()}
-    with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):
+    with torch.enable_grad(), without_cudnn():
         output = network(x)
         gradients = torch.autograd.grad(output.sum(), list(names), allow_unused=True)
     for hook in hooks:

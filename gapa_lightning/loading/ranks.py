@@ -48,4 +48,9 @@ class Ranks:
 
     def from_first(self, compute: Callable[[], T]) -> T:
         """Run `compute` on rank 0 alone and give its result to all."""
-        return self.gather(lambda: [compute()] if self.rank == 0 else [])[0][0]
+        box: list[Any] = [None]
+        self.gather(lambda: box.__setitem__(0, compute()) if self.rank == 0 else None)
+        if self.size > 1:
+            # A gather would set aside room for the result once for each rank, on every GPU.
+            dist.broadcast_object_list(box, 0)
+        return box[0]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gapa_lightning.calibration.inspection import no_validation_error
-from gapa_lightning.compat.lightning import attach, has_validation
+from gapa_lightning.compat.lightning import attach, follow_parameters, has_validation
 from gapa_lightning.compat.torch import MoveHooks
 from gapa_lightning.compat.twins import is_a
 from gapa_lightning.errors import GAPAError
@@ -54,6 +54,9 @@ class FrozenBackboneModule(MoveHooks, PredictorModule):
     @property
     def unpacker(self) -> Unpacker:
         return Unpacker(self.network, self._unpack)
+
+    def _after_move(self) -> None:
+        follow_parameters(self)
 
     def train(self, mode: bool = True) -> Self:
         """Lightning calls this on the whole module, which would wake the backbone's dropout and BatchNorm."""

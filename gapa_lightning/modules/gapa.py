@@ -20,6 +20,7 @@ from gapa_lightning.steps.splitter import Splitter
 from gapa_lightning.storage.files import StrPath
 from gapa_lightning.tracing.borrowing import borrowed
 from gapa_lightning.tracing.call import UserCode
+from gapa_lightning.tracing.fingerprints import check_unsaved
 from gapa_lightning.trainer.data import training_loaders, training_reader, validation_reader
 
 # Optimiser steps between two looks at the validation data, if an epoch is not shorter.
@@ -160,7 +161,9 @@ class GAPAModule(FrozenBackboneModule):
         if self.trainer.world_size > 1:
             for parameter in self._search.parameters():
                 if parameter.grad is not None:
-                    parameter.grad = self.trainer.strategy.reduce(parameter.grad, reduce_op="mean")
+                    parameter.grad = self.trainer.strategy.reduce(
+                        parameter.grad.contiguous(), reduce_op="mean"
+                    )
 
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
@@ -208,6 +211,12 @@ class GAPAModule(FrozenBackboneModule):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_setup": None, "_later_splitter": None}
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        keys = super().load_state_dict(state_dict, *args, **kwargs)
+        if self._search is not None:
+            check_unsaved(self.network, self._search.plan.unsaved or {}, "This checkpoint")
+        return keys
 
     def fitted_state(self) -> dict[str, Any] | None:
         return None if self._search is None else self._search.state()

@@ -69,9 +69,9 @@ class Predictor:
         scalers, plain = self.fitted.scalers, self.plain(self._scaled(x), ranks, progress)
         layout, own_noise = scalers.layout, max(self.fitted.solution.noise_variance, LEAST_VARIANCE)
         parts = (plain.mean, layout.targets(y, plain.mean), plain.epistemic, _distance(plain))
-        output, target, raw, distance = (part.reshape(len(x), -1) for part in parts)
-        rows = ValidationRows(output, target, raw, distance, own_noise * scalers.target_scale.square())
-        calibration = fit_calibration(layout, rows, is_reserved(torch.arange(len(x), device=x.device)), noise)
+        output, target, raw, distance = (part.reshape(len(x), -1).cpu() for part in parts)
+        rows = ValidationRows(output, target, raw, distance, own_noise * scalers.target_scale.square().cpu())
+        calibration = fit_calibration(layout, rows, is_reserved(torch.arange(len(x))), noise).to(x.device)
         self.fitted = dataclasses.replace(self.fitted, calibration=calibration)
 
     def serve(self, ranks: Ranks, progress: bool) -> bool:

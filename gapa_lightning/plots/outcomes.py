@@ -53,7 +53,7 @@ def _regression(prediction: RegressionPrediction, target: Tensor) -> dict[str, T
 
 def _classes(prediction: ClassPrediction, target: Tensor) -> dict[str, Tensor]:
     axis = prediction._class_axis or -1
-    logits = prediction.mean
+    logits = prediction._logits
     chosen = logits > 0 if prediction._class_axis is None else logits.argmax(axis)
     columns = {"target": prediction._labels(target).squeeze(axis), "chosen": chosen}
     if prediction._temperature is None:

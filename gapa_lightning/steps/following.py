@@ -136,9 +136,20 @@ def _find_anchor(
     ]
     keys = keys or [(n, place, node) for node in behind for n in range(len(calls)) for place in parts[n]]
     pairs = {key: (key[2].value, parts[key[0]][key[1]]) for key in keys if key[1] in parts[key[0]]}
-    pairs = {key: (a, b) for key, (a, b) in pairs.items() if a.numel() == b.numel() and b.is_floating_point()}
+    pairs = {
+        key: (a, b)
+        for key, (a, b) in pairs.items()
+        if a.numel() == b.numel() and a.is_floating_point() and b.is_floating_point()
+    }
     for key, (seen, plain) in pairs.items():
-        if _agree(seen.reshape(plain.shape), plain):
+        seen = seen.reshape(plain.shape)
+        # A step may take the logits, where `forward` goes on to probabilities.
+        links = (
+            []
+            if comparison.task == "regression"
+            else [seen.sigmoid(), seen.softmax(-1), seen.log_softmax(-1)]
+        )
+        if any(_agree(form, plain) for form in (seen, *links)):
             return key, None
     for key, (seen, plain) in pairs.items():
         seen = seen.reshape(plain.shape)

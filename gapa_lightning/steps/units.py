@@ -51,11 +51,13 @@ class _Path:
             raise Doubt("what the loss reads depends on other weights than those behind the output")
         links = [node for node in steps if node.name in LINKS]
         self.link = LINKS[links[0].name] if links else None
-        self.skipped = {*links, *(n for n in tape.descendants(links) & steps if n.name in AFTER_LINKS)}
+        # Under a loss for classes, the output may be probabilities already.
+        after = steps if comparison.task in ("classification", "binary") else tape.descendants(links) & steps
+        self.skipped = {*links, *(node for node in after if node.name in AFTER_LINKS)}
         self.start = anchor.value.detach().double().nan_to_num(0, 0, 0).requires_grad_()
         self.value = self(self.start)
         if not self.value.requires_grad:
-            raise self._doubt()
+            raise self.doubt()
         self.slope = self._pulled(torch.ones_like(self.value))
 
     def __call__(self, value: Tensor) -> Tensor:
@@ -77,9 +79,9 @@ class _Path:
             allowed = 1e-3 * abs(factor) * trial + rounding * (value.abs() + abs(factor) * trial)
             # An entry that does not move has been masked.
             if (value.isfinite() & (moved != 0) & ~((moved - factor * trial).abs() <= allowed)).any():
-                raise self._doubt()
+                raise self.doubt()
 
-    def _doubt(self) -> Doubt:
+    def doubt(self) -> Doubt:
         names = dict.fromkeys(node.name for node in self.tape.nodes if node in self.nodes - {self.anchor})
         return Doubt(
             f"between the output and the loss stands more than a change of units ({', '.join(names)})"
@@ -149,6 +151,8 @@ def _target(path: _Path, comparison: Comparison, asked: str | None) -> tuple[str
             raise Doubt("the loss reads the output with its sign changed")
         signs = path.carried(torch.where(known, 2 * target - 1, 0))
         return link or task, torch.where(signs == 0, math.nan, (signs > 0).double())
+    if link is None and path.skipped:
+        raise path.doubt()
     if link == "binary" and ((target > 0) & (target < 1))[known].all():
         target = target.logit()
     elif link is not None:

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 MOVED = {
+    "callbacks.handoff": {"Handoff": "callbacks.spawn:SpawnResult"},
     "conformal": {"Conformal": "calibration.conformal:Conformal"},
     "noise": {"NoiseLaw": "calibration.noise:GaussianMixture"},
     "prediction": {name: f":{name}" for name in ("Prediction", "RegressionPrediction", "ClassPrediction")},

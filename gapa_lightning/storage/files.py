@@ -15,6 +15,10 @@ from gapa_lightning.errors import GAPAError
 StrPath = str | os.PathLike[str]
 
 
+class UnsafeFile(GAPAError):
+    """A file that holds more than tensors and plain values."""
+
+
 @contextmanager
 def atomic_write(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that replaces `path` only if the block finishes."""
@@ -35,7 +39,7 @@ def read_torch_file(path: StrPath) -> dict[str, Any]:
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise GAPAError(
+        raise UnsafeFile(
             f"{path} is not a file of tensors and plain values, and loading it could run code. If you "
             "trust it, load it yourself with torch.load(..., weights_only=False) and save its state dict."
         ) from error

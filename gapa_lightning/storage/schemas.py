@@ -20,19 +20,22 @@ _WEIGHTS: dict[str, Any] = {"propagated": "raw_weight", "joint": "distance_weigh
 SCHEMAS = {
     # The calibration, which all methods share. A noise law is stored with one more key, "law", its name.
     "calibration": Schema("constant baseline familiarity noise conformal", **_WEIGHTS),
-    "layout": Schema("ndim channel_shape positional", task="task_name"),
+    "layout": Schema("ndim channel_shape positional", task="task_name", added={"link": None}),
     "familiarity": Schema("ranked lengthscale edge reach"),
     "conformal": Schema("scores fewest"),
     "gaussian": Schema(),
     "gaussian mixture": Schema("weights means scales"),
     "prediction": Schema(_PREDICTION),
     "regression prediction": Schema(f"{_PREDICTION} _noise _positional"),
-    "class prediction": Schema(f"{_PREDICTION} _temperature _class_axis"),
+    "class prediction": Schema(f"{_PREDICTION} _temperature _class_axis", added={"_link": None}),
     # GAPA. The search's parameters are `log_weights`, and `sites.N.` with `factor`, `stretch`, `log_signal`.
     "gapa": Schema("posterior", head="calibration"),
     "search": Schema("free parameters best misses", head="calibration"),
     "posterior": Schema("plan gps stored"),
-    "plan": Schema("sites joint_site joint_sequence output layout", added={"call": None}),
+    "plan": Schema(
+        "sites joint_site joint_sequence output layout",
+        added={"call": None, "output_size": 1.0, "unsaved": None},
+    ),
     "call": Schema("module inputs_from targets_from units needs"),
     "site": Schema(
         "module function call calls ndim batch_axis interleaved neuron_axis neurons overwritten",

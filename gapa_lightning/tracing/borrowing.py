@@ -1,12 +1,11 @@
-"""Borrowing the user's model without changing it, and recognising its weights."""
+"""Borrowing the user's model without changing it."""
 
-import hashlib
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gapa_lightning.compat.torch import module_names, without_compilation, write_counts
 from gapa_lightning.errors import GAPAError
@@ -37,18 +36,6 @@ def borrowed(model: nn.Module, names: dict[nn.Module, str] | None = None) -> Ite
 
 def device_of(model: nn.Module) -> torch.device:
     return next((p.device for p in model.parameters()), torch.device("cpu"))
-
-
-def fingerprint(model: nn.Module) -> str:
-    """A hash of the weights and buffers that survives a move, a cast to float64 and compilation."""
-    digest = hashlib.sha256()
-    for tensor in model.state_dict().values():
-        if isinstance(tensor, Tensor):
-            values = tensor.detach().to_dense().cpu()
-            values = values.float() if values.is_floating_point() else values
-            digest.update(repr(tuple(values.shape)).encode())
-            digest.update(values.contiguous().numpy().data.cast("B") if values.numel() else b"")
-    return digest.hexdigest()
 
 
 def weight_writes(modules: dict[nn.Module, str]) -> list[tuple[int, int]]:

@@ -56,6 +56,10 @@ class Nonlinearities:
         """Any other call, which was recorded as the candidate `key` or is a `usual` activation."""
         if not isinstance(result, Tensor) or not (operands := self._of(args)):
             return
+        if name.endswith("_like") or name.startswith("new_"):
+            return
+        # A mask such as `h > 0` activates nothing until it is applied.
+        key = key if result.is_floating_point() else None
         if is_pointwise(name):
             operands = [lineage for lineage in operands if lineage.tensor.shape == result.shape]
         elif name not in ("cat", "concat", "stack"):

@@ -35,14 +35,15 @@ def uneven_weights(output: Tensor) -> Tensor:
     return weights.view(output.shape[1:]).expand_as(output).to(output.dtype)
 
 
-def find_owners(output: Tensor, pull_back: Callable[[Tensor], list[Tensor]]) -> list[RowOwners]:
+def find_owners(output: Tensor, pull_back: Callable[[Tensor], list[Tensor]], narrow: bool) -> list[RowOwners]:
     """`pull_back` gives each site's gradient `(rows, neurons)` for a cotangent of the output.
 
     A row's gradient comes from one example. Weighting the examples by powers of two, which rounding keeps
-    exact, therefore shows a few bits of that example's index in each backward pass.
+    exact, therefore shows a few bits of that example's index in each backward pass, fewer in a `narrow`
+    type such as float16.
     """
     count, weights = len(output), uneven_weights(output)
-    bits = 2 if output.dtype is torch.float16 else 5
+    bits = 2 if narrow else 5
     plain = [gradient.double().abs().sum(1) for gradient in pull_back(weights)]
     owners = [torch.zeros_like(size, dtype=torch.long) for size in plain]
     for shift in range(0, (count - 1).bit_length(), bits):

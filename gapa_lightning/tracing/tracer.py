@@ -22,6 +22,7 @@ from gapa_lightning.compat.torch import (
     is_view,
     keep_writable,
     plain_checkpoints,
+    without_cudnn,
 )
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.loading.unpacking import Inputs
@@ -196,9 +197,9 @@ class Tracer(TorchFunctionMode):
         """The output sequence and the final hidden state are a site each: a model may read either."""
         caller = self._caller()
         with ExitStack() as settings:
-            if self.recording and args[0].is_cuda:
+            if self.recording and not args[0].is_cpu:
                 # cuDNN has no backward pass for a recurrent layer in eval mode.
-                settings.enter_context(torch.backends.cudnn.flags(enabled=False))
+                settings.enter_context(without_cudnn())
             sequence, final, *rest = func(*args, **kwargs)
         # With batch_first the sequence is a view, whose place in the graph a later write would bypass.
         sequence = sequence.clone() if is_view(sequence) else sequence

@@ -97,18 +97,37 @@ def test_binary_metrics_match_their_definitions():
     assert Accuracy()(prediction, y) == pytest.approx(float(((model(x) > 0) == y).float().mean()))
 
 
-def test_probabilities_are_refused_and_log_probabilities_are_logits():
-    model, splits = problem("classes", rows=200)
-    with pytest.raises(gl.GAPAError, match="returns probabilities"):
-        fitted(nn.Sequential(model, nn.Softmax(1)), splits)
-    x = splits[2][0]
-    logged = fitted(nn.Sequential(model, nn.LogSoftmax(1)), splits)(x)
-    torch.testing.assert_close(
-        logged.baseline.probs, fitted(model, splits)(x).baseline.probs, rtol=0, atol=1e-4
-    )
+@pytest.mark.parametrize(
+    ("kind", "ending"),
+    [
+        ("classes", nn.Softmax(1)),
+        ("classes", nn.LogSoftmax(1)),
+        ("classes", nn.Sigmoid()),
+        ("one logit", nn.Sigmoid()),
+        ("labels", nn.LogSigmoid()),
+    ],
+    ids=str,
+)
+def test_a_network_that_ends_in_probabilities_is_calibrated_on_the_logits_behind_them(kind, ending):
+    model, splits = problem(kind, rows=200)
+    model.double()
+    splits = [(x.double(), y) for x, y in splits]
+    (x, y), whole = splits[2], nn.Sequential(model, ending)
+    prediction, expected = fitted(whole, splits)(x), fitted(model, splits)(x)
+    assert torch.equal(prediction.mean, whole(x))
+    assert Accuracy()(prediction, y) == Accuracy()(expected, y)
+    torch.testing.assert_close(prediction.baseline.probs, expected.baseline.probs, rtol=0, atol=1e-4)
+    # A softmax takes from each logit's variance what all of them share.
+    tolerance = 0.1 if "Softmax" in str(ending) else 1e-3
+    torch.testing.assert_close(prediction.probs, expected.probs, rtol=0, atol=tolerance)
+
+
+def test_probabilities_that_cannot_be_turned_back_are_refused():
     model, splits = problem("one logit", rows=200)
+    percent = nn.Sequential(model, nn.Sigmoid())
+    percent.register_forward_hook(lambda _, __, output: 100 * output)
     with pytest.raises(gl.GAPAError, match="returns probabilities"):
-        fitted(nn.Sequential(model, nn.Sigmoid()), splits)
+        fitted(percent, splits)
 
 
 def test_doubtful_targets_ask_for_the_task_and_wrong_labels_are_named():

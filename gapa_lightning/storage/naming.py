@@ -1,0 +1,52 @@
+"""Where a run's calibration is kept. Its name holds the weights' fingerprint, so runs can share a folder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from gapa_lightning.errors import GAPAError
+
+
+def calibration_name(fingerprint: str, label: str = "") -> str:
+    """`label` tells apart the callbacks of one run."""
+    return f"gapa-{fingerprint[:12]}{'-' * bool(label)}{label}.pt"
+
+
+def weights_name(fingerprint: str) -> str:
+    """Of a checkpoint with calibrated weights that no other checkpoint holds."""
+    return f"calibrated-{fingerprint[:12]}.ckpt"
+
+
+def near(checkpoint: Path) -> list[Path]:
+    """A checkpoint's folder, and then those where the same run may have put its calibration."""
+    folder = checkpoint.absolute().parent
+    return [checkpoint.parent, folder.parent, folder / "checkpoints", folder.parent / "checkpoints"]
+
+
+def find_calibration(folders: Sequence[Path], fingerprint: str, labels: Sequence[str]) -> Path | None:
+    """The file of the first of the `labels` that has one."""
+    for folder in folders:
+        for path in (folder / calibration_name(fingerprint, label) for label in labels):
+            if path.is_file():
+                return path
+        if others := sorted(path.name for path in folder.glob(calibration_name(fingerprint, "*"))):
+            raise GAPAError(
+                f"These weights were calibrated by several callbacks, in {', '.join(others)}. Pass the same "
+                "callbacks in the same order, or name one of those files in gl.load."
+            )
+    return None
+
+
+def not_found_error(folders: Sequence[Path], calibrated: str | None = None) -> GAPAError:
+    """`calibrated` is the checkpoint of a calibration for other weights, where one is known."""
+    own = [str(path) for folder in folders for path in folder.glob(weights_name("*"))]
+    if calibrated is not None or any(path for folder in folders for path in folder.glob("gapa-*.pt")):
+        known = calibrated or (own[0] if len(set(own)) == 1 else None)
+        advice = f"ckpt_path={known!r}" if known else "the one that fit named when it saved the calibration"
+        return GAPAError(
+            "GAPA's calibration is for other weights than the ones now loaded. Load the checkpoint that it "
+            f"was fitted for: {advice}."
+        )
+    return GAPAError(
+        f"There is no GAPA calibration in {folders[0]}. Fit with GAPACallback first and pass that run's "
+        "checkpoint as ckpt_path; if you move a checkpoint, take the gapa-*.pt file beside it along."
+    )
