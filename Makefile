@@ -6,13 +6,21 @@ LAPLACE := laplace-torch curvlinops-for-pytorch backpack-for-pytorch einconv ein
 # pip compiles nothing, which saves a minute, so Python must keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test demo
+.PHONY: test test-projects test-oldest demo
 
 test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+
+# The recipes for six other libraries, which never become dependencies.
+test-projects: .venv-projects/installed
+	OMP_NUM_THREADS=1 .venv-projects/bin/pytest -n 2 --dist worksteal tests/projects
+
+# The floors of pyproject.toml. It needs micromamba.
+test-oldest: .venv-oldest/installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist worksteal
 
 demo: .venv/installed
 	$(BIN)/python demo.py
@@ -25,4 +33,16 @@ $(BIN)/python:
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --no-compile -c constraints.txt -e '.[dev]'
 	$(BIN)/python -m pip install --no-compile -c constraints.txt --no-deps $(LAPLACE)
+	touch $@
+
+.venv-projects/installed: pyproject.toml constraints-projects.txt
+	$(PYTHON) -m venv .venv-projects
+	.venv-projects/bin/python -m pip install --no-compile -r constraints-projects.txt -e .
+	touch $@
+
+.venv-oldest/installed: pyproject.toml constraints-oldest.txt
+	rm -rf .venv-oldest
+	micromamba create -y -q -p $(CURDIR)/.venv-oldest -c conda-forge python=3.11 pytorch-cpu=2.6 pip
+	.venv-oldest/bin/python -m pip install --no-compile -r constraints-oldest.txt -e . build properscoring pytest pytest-xdist
+	.venv-oldest/bin/python -m pip install --no-compile --no-deps $(LAPLACE) -c constraints.txt
 	touch $@
