@@ -21,6 +21,7 @@ test-projects: .venv-projects/installed
 # The floors of pyproject.toml. It needs micromamba.
 test-oldest: .venv-oldest/installed
 	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 tests/floors
 
 demo: .venv/installed
 	$(BIN)/python demo.py
@@ -43,6 +44,6 @@ $(BIN)/python:
 .venv-oldest/installed: pyproject.toml constraints-oldest.txt
 	rm -rf .venv-oldest
 	micromamba create -y -q -p $(CURDIR)/.venv-oldest -c conda-forge python=3.11 pytorch-cpu=2.6 pip
-	.venv-oldest/bin/python -m pip install --no-compile -r constraints-oldest.txt -e . build properscoring pytest pytest-xdist
+	.venv-oldest/bin/python -m pip install --no-compile -r constraints-oldest.txt -e . properscoring pytest pytest-xdist
 	.venv-oldest/bin/python -m pip install --no-compile --no-deps $(LAPLACE) -c constraints.txt
 	touch $@

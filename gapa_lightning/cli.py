@@ -15,6 +15,7 @@ from gapa_lightning.callbacks import bands  # noqa: F401  (the parser knows a cl
 from gapa_lightning.callbacks.predictors import has_error_bars
 from gapa_lightning.callbacks.report import ReportWriter
 from gapa_lightning.callbacks.writer import PredictionWriter
+from gapa_lightning.compat.config import CONFIG_HEADER, for_this_version
 from gapa_lightning.compat.lightning import subcommand_parser
 from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.errors import GAPAError
@@ -126,12 +127,12 @@ def _one_line(message: Warning | str, *_: Any, **__: Any) -> str:
 def main() -> None:
     # As with `python train.py`, a class path may name the user's own modules in the working folder.
     sys.path.append(os.getcwd())
-    sys.argv[1:] = _with_run_config(sys.argv[1:])
-    header = [f"gapa-lightning config, format version {VERSIONS['config']}"]
+    header = [f"{CONFIG_HEADER} {VERSIONS['config']}"]
     # The file and source line of a warning tell nothing to someone who wrote no code.
     usual_format, warnings.formatwarning = warnings.formatwarning, _one_line
     warnings.filterwarnings("ignore", NOT_FOR_USERS)
     try:
+        sys.argv[1:] = for_this_version(_with_run_config(sys.argv[1:]))
         CLI(
             save_config_callback=SaveConfigOfFit,
             parser_kwargs={"fit": {"dump_header": header}},

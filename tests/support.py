@@ -6,6 +6,7 @@ import gpytorch
 import pytest
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning_utilities.core.imports import RequirementCache
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -16,6 +17,9 @@ from gapa_lightning.tracing.borrowing import borrowed
 PAPER = {"layers": "first", "noise": "gaussian", "joint": False}
 # A forked worker skips the imports, which take most of a spawned one's time.
 QUICK = "ddp_fork" if sys.platform == "linux" and not torch.cuda.is_available() else "ddp_spawn"
+RECENT_LIGHTNING = bool(RequirementCache("lightning>=2.6"))
+needs_recent_lightning = pytest.mark.skipif(not RECENT_LIGHTNING, reason="needs Lightning 2.6")
+SAFELY = {"weights_only": True} if RECENT_LIGHTNING else {}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 

@@ -10,7 +10,7 @@ import gapa_lightning as gl
 from gapa_lightning.cli import main
 from gapa_lightning.datamodules import ToyDataModule
 from gapa_lightning.metrics import NLL
-from tests.support import Regressor, assert_same_prediction, mlp
+from tests.support import Regressor, assert_same_prediction, mlp, needs_recent_lightning
 from tests.tables import houses, saved
 
 ROOT = Path(__file__).parent.parent
@@ -42,6 +42,7 @@ def toy():
     return data
 
 
+@needs_recent_lightning
 def test_a_model_option_that_the_checkpoint_overrules_gets_a_warning(gapa, recwarn):
     gapa("fit", "--model", "BackboneModule", *SMALL, "--data", "ToyDataModule")
     gapa("fit", "--ckpt_path", checkpoint(0), "--model.steps=80", "--model.width", 8)

@@ -36,8 +36,13 @@ def _index_tables(graph: torch.fx.Graph) -> None:
     """ONNX would copy a variance table for every row and position that it is expanded to."""
     for node in graph.find_nodes(op="call_function", target=aten.gather.default):
         source, axis, index = node.args
-        if axis == -1 and source.target is aten.expand.default and source.args[0].meta["val"].ndim == 1:
+        if axis == -1 and source.target is aten.expand.default and _ndim(source.args[0]) == 1:
             node.target, node.args = aten.index.Tensor, (source.args[0], [index])
+
+
+def _ndim(node: Any) -> int:
+    """Older versions of torch note no value for a constant."""
+    return (node.meta["val"] if "val" in node.meta else getattr(node.graph.owning_module, node.target)).ndim
 
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from lightning.fabric.utilities import move_data_to_device
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer, utilities
 from lightning.pytorch.trainer.states import RunningStage
 from lightning.pytorch.utilities import seed
@@ -146,6 +148,20 @@ def read_own_checkpoint(trainer: Trainer, path: str) -> dict[str, Any]:
     return (
         load(path, weights_only=False) if "weights_only" in inspect.signature(load).parameters else load(path)
     )
+
+
+def log_score(module: Any, name: str, value: float, prog_bar: bool) -> None:
+    """At the end of an epoch. The ranks already agree: `sync_dist` only spares the user a warning."""
+    options = {"prog_bar": prog_bar, "sync_dist": True, "add_dataloader_idx": False}
+    try:
+        module.log(name, value, **options)
+    except MisconfigurationException:
+        if "/dataloader_idx_" not in name:
+            raise
+        # Lightning 2.4 refuses such a name, also where it would add none itself.
+        module.trainer._results.log(
+            module._current_fx_name, name, torch.tensor(value), logger=True, batch_size=1, **options
+        )
 
 
 def save_hyperparameters(module: LightningModule, options: Any) -> None:

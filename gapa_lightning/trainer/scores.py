@@ -9,6 +9,7 @@ from torchmetrics import Metric
 
 from gapa_lightning.calibration.prediction import Prediction
 from gapa_lightning.calibration.tasks import task_of
+from gapa_lightning.compat.lightning import log_score
 from gapa_lightning.loading.reader import real_rows
 from gapa_lightning.loading.unpacking import Inputs
 from gapa_lightning.metrics import LOGGED
@@ -74,6 +75,4 @@ class Scoreboard:
         for index, values in sorted(scores.items()):
             suffix = f"/dataloader_idx_{index}" if len(scores) > 1 else ""
             for name, value in values.items():
-                # The ranks already agree; sync_dist only spares the user Lightning's warning.
-                key = f"{prefix}_{name}{suffix}"
-                module.log(key, value, prog_bar=name == "nll", sync_dist=True, add_dataloader_idx=False)
+                log_score(module, f"{prefix}_{name}{suffix}", value, prog_bar=name == "nll")

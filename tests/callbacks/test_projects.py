@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import lightning
 import numpy as np
 import pytest
 import torch
@@ -16,7 +17,6 @@ from lightning.pytorch.callbacks import (
     EarlyStopping,
     ModelCheckpoint,
     StochasticWeightAveraging,
-    WeightAveraging,
 )
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
@@ -25,7 +25,15 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import gapa_lightning as gl
 from gapa_lightning.metrics import NLL
-from tests.support import Regressor, assert_same_prediction, loader, loaders, mlp, trainer
+from tests.support import (
+    Regressor,
+    assert_same_prediction,
+    loader,
+    loaders,
+    mlp,
+    needs_recent_lightning,
+    trainer,
+)
 
 X = torch.linspace(-2, 2, 30).reshape(10, 3)
 
@@ -177,7 +185,10 @@ def test_every_precision_calibrates_scores_and_trains_the_module(data, precision
         lambda: {"enable_checkpointing": False},
         lambda: {"enable_checkpointing": False, "logger": CSVLogger("logs")},
         lambda: {"callbacks": [StochasticWeightAveraging(0.05, swa_epoch_start=1)], "max_epochs": 3},
-        lambda: {"callbacks": [WeightAveraging()]},
+        pytest.param(
+            lambda: {"callbacks": [lightning.pytorch.callbacks.WeightAveraging()]},
+            marks=needs_recent_lightning,
+        ),
         lambda: {"check_val_every_n_epoch": 5, "num_sanity_val_steps": 0},
         lambda: {"fast_dev_run": True},
     ],
@@ -227,7 +238,10 @@ class Keeping(Regressor):
         self.log("val_loss", float(self.current_epoch))
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+COMPILES_LOGGING = pytest.mark.skipif(torch.__version__ < "2.7", reason="torch 2.6 fails to compile self.log")
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=COMPILES_LOGGING)])
 def test_a_compiled_module_and_one_that_keeps_its_loss_are_calibrated_for_their_best_weights(data, compiled):
     module, saver = Keeping(), ModelCheckpoint(monitor="val_loss")
     gapa = calibrated(

@@ -219,6 +219,6 @@ def test_each_preset_builds_its_data_set(name):
     parser = ArgumentParser(exit_on_error=False)
     parser.add_subclass_arguments(LightningDataModule, "data")
     preset = yaml.safe_load((PRESETS / f"{name}.yaml").read_text())
-    data = parser.instantiate(parser.parse_object({"data": preset})).data
+    data = parser.instantiate_classes(parser.parse_object({"data": preset})).data
     assert type(data).__name__ == f"{name.removesuffix('_sample').title()}DataModule"
     assert getattr(data, "sample", False) == name.endswith("_sample")

@@ -8,7 +8,7 @@ import torch
 
 import gapa_lightning as gl
 from gapa_lightning.datamodules import TableDataModule
-from tests.support import trainer
+from tests.support import SAFELY, trainer
 from tests.tables import all_rows, fitted, houses, network, read, saved
 
 STORED = Path(__file__).parent.parent / "formats" / "table_v1.ckpt"
@@ -69,7 +69,7 @@ def test_new_test_rows_are_scored_without_the_training_file(run):
     new = houses(30, seed=1)
     data = TableDataModule("gone.csv", target="price", test_path=saved(new))
     model = network()
-    scores = trainer().test(model, data, run[1], verbose=False, weights_only=True)[0]
+    scores = trainer().test(model, data, run[1], verbose=False, **SAFELY)[0]
     x, _ = next(iter(data.test_dataloader()))
     error = model(x)[:, 0].detach().numpy() - new["price"]
     assert scores["test_rmse"] == pytest.approx((error**2).mean() ** 0.5, rel=1e-4)

@@ -2,7 +2,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnx
 import pytest
 import torch
 from torch import nn
@@ -28,6 +27,10 @@ def cnn():
         *(nn.Conv2d(4, 4, 3, stride=2, padding=1), nn.BatchNorm2d(4), nn.GELU(), nn.AvgPool2d(2)),
         *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)),
     ).eval()
+
+
+def first(columns, rows):
+    return {name: values[:rows] for name, values in columns.items()}
 
 
 def adaptive():
@@ -57,6 +60,11 @@ def test_the_program_and_its_onnx_file_predict_as_gapa_does_for_any_batch_size(m
     )
     program = gapa.export(x[:1], level=0.8)
     torch.export.save(program, "gapa.pt2")
+    loaded = torch.export.load("gapa.pt2").module()
+    for rows in (1, 33):
+        torch.testing.assert_close(loaded(x[:rows]), first(expected, rows), rtol=1e-3, atol=1e-6)
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    onnx = pytest.importorskip("onnx")
     torch.onnx.export(program, f="gapa.onnx", output_names=list(expected), verbose=False)
     graph = onnx.load("gapa.onnx").graph
     widths = {value.name: value.type.tensor_type.shape.dim[-1:] for value in graph.value_info}
@@ -64,16 +72,9 @@ def test_the_program_and_its_onnx_file_predict_as_gapa_does_for_any_batch_size(m
     assert max(expanded, default=0) < min(len(t.below) for t in gapa._fitted.posterior.tables)
     np.save("x.npy", x.numpy())
     subprocess.run([sys.executable, "-c", RUNTIME], check=True)
-    loaded = torch.export.load("gapa.pt2").module()
     for rows in (1, 33):
-        for result in (
-            loaded(x[:rows]),
-            {k: torch.from_numpy(v) for k, v in np.load(f"out{rows}.npz").items()},
-        ):
-            torch.testing.assert_close(
-                result, {k: v[:rows] for k, v in expected.items()}, rtol=1e-3, atol=1e-6
-            )
-    assert all(parameter.requires_grad for parameter in model.parameters())
+        result = {name: torch.from_numpy(values) for name, values in np.load(f"out{rows}.npz").items()}
+        torch.testing.assert_close(result, first(expected, rows), rtol=1e-3, atol=1e-6)
 
 
 def test_a_model_that_branches_on_its_data_is_refused():

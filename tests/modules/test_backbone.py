@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from gapa_lightning.datamodules import ToyDataModule
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.modules.backbone import BackboneModule
+from tests.support import SAFELY
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests/formats/backbone_v1.ckpt"
@@ -132,7 +133,7 @@ def test_a_resumed_run_continues_along_its_new_cosine():
     rows, first, rates = loader(*table()), trainer(), Rates()
     first.fit(small(steps=4), rows)
     first.save_checkpoint("first.ckpt")
-    trainer(callbacks=[rates]).fit(small(steps=10), rows, ckpt_path="first.ckpt", weights_only=True)
+    trainer(callbacks=[rates]).fit(small(steps=10), rows, ckpt_path="first.ckpt", **SAFELY)
     assert rates.seen == pytest.approx(cosine(10)[4:])
 
 

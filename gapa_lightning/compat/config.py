@@ -1,0 +1,70 @@
+"""Configs that an older Lightning or jsonargparse would refuse."""
+
+import inspect
+import itertools
+import os
+import pkgutil
+import warnings
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightning.pytorch import Trainer
+
+from gapa_lightning.compat.twins import PACKAGES
+
+CONFIG_HEADER = "gapa-lightning config, format version"
+# Arguments of `fit` and its siblings that stand at the top of a config.
+METHOD_ARGUMENTS = ("weights_only",)
+
+
+def for_this_version(args: list[str]) -> list[str]:
+    """The command line, with a file's text in place of its path where needed. The parser takes either."""
+    words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
+    for place, (before, word) in enumerate(itertools.pairwise(words), 1):
+        option, _, name = word.rpartition("+=")
+        if option.startswith("--") and name.endswith((".yaml", ".yml")) and os.path.isfile(name):
+            # Older parsers cannot append a file to a list.
+            words[place] = f"{option}+={Path(name).read_text('utf-8')}"
+        elif before in ("--config", "-c") and os.path.isfile(word):
+            words[place] = _without_newer_arguments(word)
+    return words
+
+
+def _without_newer_arguments(path: str) -> str:
+    """A run's `config.yaml` lists every argument of the Lightning that wrote it."""
+    text = Path(path).read_text("utf-8")
+    if CONFIG_HEADER not in text or not (dropped := _drop_newer_arguments(config := yaml.safe_load(text))):
+        return path
+    if given := [name for name, value in dropped.items() if value is not None]:
+        warnings.warn(
+            f"{path} sets {', '.join(given)}, which this Lightning lacks and ignores.", stacklevel=1
+        )
+    return yaml.safe_dump(config)
+
+
+def _drop_newer_arguments(config: dict[str, Any]) -> dict[str, Any]:
+    """Take out what Lightning's own classes lack here, and return it by its dotted name."""
+    known = inspect.signature(Trainer.fit).parameters
+    dropped = {name: config.pop(name) for name in METHOD_ARGUMENTS if name in config and name not in known}
+    return dropped | _drop(Trainer, config.get("trainer") or {}, "trainer")
+
+
+def _drop(kind: type, arguments: dict[str, Any], prefix: str) -> dict[str, Any]:
+    # A class may pass `**kwargs` on to its bases.
+    known = {name for base in kind.__mro__ for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
+    dropped = {f"{prefix}.{name}": arguments.pop(name) for name in [*arguments] if name not in known}
+    for value in arguments.values():
+        for part in value if isinstance(value, list) else [value]:
+            if isinstance(part, dict) and part.get("class_path", "").startswith(PACKAGES):
+                dropped |= _drop_nested(part["class_path"], part.get("init_args") or {})
+    return dropped
+
+
+def _drop_nested(path: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    try:
+        kind = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        # The parser says which class is missing.
+        return {}
+    return _drop(kind, arguments, kind.__name__)
