@@ -84,7 +84,7 @@ def test_no_two_classes_share_a_name():
 
 def test_importing_the_package_loads_nothing_that_only_tables_reports_or_the_demo_need():
     # Lightning loads some of these itself where they are installed.
-    code = "import sys, lightning.pytorch; old = {*sys.modules}; import gapa_lightning; print(*{*sys.modules} - old)"
+    code = "import sys, lightning; old = {*sys.modules}; import gapa_lightning; print(*{*sys.modules} - old)"
     loaded = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()

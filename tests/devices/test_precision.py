@@ -56,11 +56,11 @@ WITH_FP32_PRECISION = """
 import torch, gapa_lightning as gl
 from tests.support import loaders, mlp, trainer
 
-torch.backends.fp32_precision = "tf32"
+torch.backends.fp32_precision = "ieee"
 module = gl.LaplaceModule(net := mlp(), method="last_layer")
 trainer().fit(module, *loaders(net))
 assert module(torch.zeros(2, 3)).std.isfinite().all()
-assert torch.backends.fp32_precision == "tf32" and torch.backends.cudnn.enabled
+assert torch.backends.fp32_precision == "ieee" and torch.backends.cudnn.enabled
 """
 
 
