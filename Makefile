@@ -18,10 +18,12 @@ test: .venv/installed
 test-projects: .venv-projects/installed
 	OMP_NUM_THREADS=1 .venv-projects/bin/pytest -n 2 --dist worksteal tests/projects
 
-# The floors of pyproject.toml. It needs micromamba.
+# The floors of pyproject.toml. It needs micromamba. Its torch needs its own C++ library, and pip's pandas
+# would load the system's first.
+OLDEST := LD_LIBRARY_PATH=$(CURDIR)/.venv-oldest/lib OMP_NUM_THREADS=1 .venv-oldest/bin
 test-oldest: .venv-oldest/installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 --dist worksteal
-	OMP_NUM_THREADS=1 .venv-oldest/bin/pytest -n 2 tests/floors
+	$(OLDEST)/pytest -n 2 --dist worksteal
+	$(OLDEST)/pytest -n 2 tests/floors
 
 demo: .venv/installed
 	$(BIN)/python demo.py

@@ -65,7 +65,7 @@ class FrozenBackboneModule(MoveHooks, PredictorModule):
 
     def on_fit_start(self) -> None:
         # Lightning warns of modules in eval mode, but here that is the point.
-        warnings.filterwarnings("ignore", r"SiteCandidate \d+ module\(s\) in eval mode")
+        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
