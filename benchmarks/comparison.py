@@ -1,6 +1,6 @@
-"""The GAPA paper's table, plus a variance head: every method on the same backbones, splits and noise laws.
+"""GAPA, Laplace, variance heads and the noise law alone: all on the same backbones and splits.
 
-python -m benchmarks.comparison airline airline-paper flights taxi-sample mnist --seeds 3
+python -m benchmarks.comparison airline flights taxi-sample --seeds 3
 
 Each finished row is added to the results file, and a later run skips it. Times are CPU time on one thread,
 so several sets can run side by side. Peak memory is read from Linux.
@@ -8,47 +8,65 @@ so several sets can run side by side. Peak memory is read from Linux.
 
 import argparse
 import itertools
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pandas as pd
 import torch
 
+from benchmarks.intervals import coverage_by_fifth
 from benchmarks.rivals import REGRESSION_ONLY, rivals
 from benchmarks.sets import SETS, trained
 from benchmarks.timing import measured
 from gapa_lightning.calibration.conformal import is_reserved
-from gapa_lightning.calibration.fitted import fit_calibration
+from gapa_lightning.calibration.fitting import fit_calibration
 from gapa_lightning.calibration.layout import OutputLayout
-from gapa_lightning.calibration.tasks import ValidationRows
-from gapa_lightning.metrics import CQM, CRPS, ECE, NLL, Brier
+from gapa_lightning.calibration.rows import ValidationRows
+from gapa_lightning.calibration.tasks.base import Request
+from gapa_lightning.loading.sampling import scramble
+from gapa_lightning.metrics import CRPS, ECE, NLL, Brier, Coverage
 
 
 def measure_rows(fitted, x, y):
-    outputs, variances, distances = zip(*map(fitted.measure, x.split(1024)), strict=True)
-    distance = torch.cat(distances)[:, None] if fitted.spread else None
-    return ValidationRows(torch.cat(outputs), y.reshape(len(x), -1), torch.cat(variances), distance)
+    parts = zip(*map(fitted.measure, x.split(1024)), strict=True)
+    output, raw, distance, features = (None if part[0] is None else torch.cat(part) for part in parts)
+    distance = None if distance is None else distance[:, None]
+    return ValidationRows(output, y.reshape(len(x), -1), raw, torch.arange(len(x)), distance, features)
 
 
-def scores(fitted, val, test, task):
+def scores(fitted, splits, task):
     """Every method's variance goes through the same calibration on the same rows, under each noise law."""
-    reserved = is_reserved(torch.arange(len(val[0])))
-    fitting = (~reserved).nonzero()[:, 0]
-    fitting = fitting[torch.randperm(len(fitting), generator=torch.Generator().manual_seed(0))]
-    known, rows = measure_rows(fitted, *val), measure_rows(fitted, *test)
-    layout, results = OutputLayout(task, 2, [known.output.shape[1]], False), {}
-    regression = task == "regression"
-    for law in ("gaussian", "learned") if regression else ("gaussian",):
+    x, y = fitted.rows or splits["val"]
+    order = scramble(torch.arange(len(x))).argsort()
+    fitting, results = order[~is_reserved(order)], {}
+
+    def predict(calibration, layout, split):
+        rows = measure_rows(fitted, *splits[split])
+        distance = None if rows.distance is None else rows.distance[:, 0]
+        return calibration.predict(layout, rows.output, rows.raw, distance, rows.features), splits[split][1]
+
+    for law in ("gaussian", "learned") if task == "regression" else ("gaussian",):
         if fitted.tune:
-            fitted.tune(val[0][fitting], known[fitting], law == "learned")
-            known, rows = measure_rows(fitted, *val), measure_rows(fitted, *test)
-        order = torch.cat([fitting, reserved.nonzero()[:, 0]])
-        calibration = fit_calibration(layout, known[order], reserved[order], law, fitted.spread)
-        distance = rows.distance[:, 0] if fitted.spread else None
-        prediction = calibration.predict(layout, rows.output, rows.raw, distance)
-        for metric in (NLL, CRPS, CQM) if regression else (NLL, Brier, ECE):
-            results[f"{metric.__name__} {law}" if regression else metric.__name__] = float(
-                metric()(prediction, test[1])
-            )
+            fitted.tune(x[fitting], measure_rows(fitted, x[fitting], y[fitting]), law == "learned")
+        known = measure_rows(fitted, x, y)[order]
+        layout = OutputLayout(task, 2, [known.output.shape[1]], False)
+        calibration = fit_calibration(layout, known, Request(law, quiet=True), fitted.spread)
+        test = predict(calibration, layout, "test")
+        if task != "regression":
+            return {metric.__name__: float(metric()(*test)) for metric in (NLL, Brier, ECE)}
+        results["NLL, Gaussian" if law == "gaussian" else "NLL, learned"] = float(NLL()(*test))
+    fifths = [100 * share for share in coverage_by_fifth(*test).values()]
+    results |= {
+        "CRPS, learned": float(CRPS()(*test)),
+        "Worst fifth": min(fifths),
+        "Fullest fifth": max(fifths),
+    }
+    if "shifted" in splits:
+        shifted = predict(calibration, layout, "shifted")
+        results |= {
+            "Shifted NLL": float(NLL()(*shifted)),
+            "Shifted coverage": 100 * float(Coverage()(*shifted)),
+        }
     return results
 
 
@@ -61,7 +79,7 @@ def run_row(fit, model, data):
     _, seconds, memory = measured(lambda: [fitted.predict(batch) for batch in x.split(256)])
     costs = {"fit s": fit_seconds, "fit MiB": fit_memory}
     costs |= {"ms per 256": 256_000 * seconds / len(x), "predict MiB": memory}
-    return scores(fitted, data.splits["val"], data.splits["test"], task) | costs | {"caps": fitted.caps}
+    return scores(fitted, data.splits, task) | costs | {"caps": fitted.caps}
 
 
 def summary(results, order):
@@ -87,7 +105,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sets", nargs="+", choices=SETS)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--only", nargs="+", default=[""], help="rows to run, by the start of their names")
+    parser.add_argument(
+        "--only", nargs="+", default=["*"], help="rows to run, by name or by a pattern with *"
+    )
     parser.add_argument("--jacobian-values", type=float, default=2e9, help="caps rows × weights × outputs")
     parser.add_argument("--valla-seconds", type=float, default=90)
     parser.add_argument("--dense-valla-seconds", type=float, default=1200)
@@ -105,7 +125,9 @@ def main():
             if name == "mnist" and method in REGRESSION_ONLY:
                 continue
             key = {"set": name, "seed": seed, "method": method}
-            if method.startswith(tuple(args.only)) and not any(key.items() <= row.items() for row in done()):
+            if any(fnmatch(method, only) for only in args.only) and not any(
+                key.items() <= row.items() for row in done()
+            ):
                 row = pd.DataFrame([key | run_row(methods[method], *trained(name, seed))])
                 row.to_json(args.results, orient="records", lines=True, mode="a")
         if rows := [row for row in done() if row["set"] == name]:

@@ -5,10 +5,8 @@ python -m benchmarks.intervals concrete --seeds 5
 """
 
 import argparse
-import dataclasses
 
 import pandas as pd
-import torch
 
 import gapa_lightning as gl
 from benchmarks.sets import SETS, trained
@@ -16,20 +14,25 @@ from gapa_lightning.metrics import CQM, CRPS, NLL, Coverage
 
 
 def predict(gapa, x):
-    parts = [gapa(batch) for batch in x.split(1024)]
-    fields = [name for name in parts[0]._per_example if getattr(parts[0], name) is not None]
-    return dataclasses.replace(
-        parts[0], **{name: torch.cat([getattr(p, name) for p in parts]) for name in fields}
-    )
+    return gapa.predict([(part,) for part in x.split(1024)])
+
+
+def coverage_by_fifth(prediction, y):
+    """Of the 90% interval, in the fifths of the rows by predicted value and by width."""
+    lower, upper = prediction.interval(0.9)
+    covered = ((lower <= y) & (y <= upper)).float()
+    return {
+        f"{name} {number}": float(covered[rows].mean())
+        for name, key in (("value", prediction.mean), ("width", upper - lower))
+        for number, rows in enumerate(key[:, 0].argsort(stable=True).tensor_split(5), 1)
+    }
 
 
 def scores(prediction, y):
     metrics = {"nll": NLL(), "crps": CRPS(), "cqm": CQM()}
     metrics |= {f"cover{level:.0%}": Coverage(level) for level in (0.5, 0.9, 0.99)}
     row = {name: float(metric(prediction, y)) for name, metric in metrics.items()}
-    fifths = prediction.variance[:, 0].argsort(stable=True).tensor_split(5)
-    covered = [float(Coverage(0.9)(prediction[rows], y[rows])) for rows in fifths]
-    return row | {"worst fifth low": min(covered), "high": max(covered)}
+    return row | coverage_by_fifth(prediction, y)
 
 
 def main():

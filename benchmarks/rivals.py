@@ -13,21 +13,26 @@ from torch.utils.data import DataLoader
 import gapa_lightning as gl
 from benchmarks.layerwise import JudgedLayerwise, Layerwise
 from benchmarks.sets import PAPER, quiet_trainer
-from benchmarks.variance_head import fit_variance_head
+from benchmarks.variance_head import fit_variance_head, with_last_features
 from gapa_lightning.gapa.plan import trace
 from gapa_lightning.laplace.approximation import Approximation
 from gapa_lightning.loading.unpacking import Inputs
 from gapa_lightning.tracing.borrowing import borrowed
 
 # Classes have one loss, so these rows would repeat others.
-REGRESSION_ONLY = ("Variance head, Student-t", "GAPA-Variational, Gaussian loss")
+REGRESSION_ONLY = (
+    "Law on last features",
+    "Law on last features, training rows",
+    "Variance head, Student-t",
+    "GAPA-Variational, Gaussian loss",
+)
 
 
 @dataclass
 class Fitted:
     # What a user would call, and how many rows of it are timed.
     predict: Callable
-    # `x -> (output, uncalibrated variance, distance or None)`.
+    # `x -> (output, uncalibrated variance, distance or None, features or None)`.
     measure: Callable
     caps: str = ""
     timed_rows: int = 2560
@@ -35,16 +40,30 @@ class Fitted:
     spread: float | None = None
     # `(x, rows, robust)`: further tuning on validation data for each noise law, which is not timed.
     tune: Callable | None = None
+    # `(x, y)` to calibrate on in place of the validation rows.
+    rows: tuple | None = None
 
 
 def constant(model, data, task):
     forward = torch.no_grad()(model)
-    return Fitted(forward, lambda x: (output := forward(x), torch.zeros_like(output), None))
+    return Fitted(forward, lambda x: (output := forward(x), torch.zeros_like(output), None, None))
+
+
+def law_on_features(model, data, task, training_rows=False):
+    """No GAPA: the noise law reads the predicted value and the last layer's activations."""
+    run = functools.partial(with_last_features, model)
+
+    def measure(x):
+        output, features = run(x)
+        return output, torch.zeros_like(output), None, features
+
+    rows = tuple(spread(part, 2**17) for part in data.splits["train"]) if training_rows else None
+    return Fitted(run, measure, rows=rows)
 
 
 def variance_head(model, data, task, robust=False):
     head = fit_variance_head(model, data, task, robust)
-    return Fitted(head, lambda x: (*head(x), None))
+    return Fitted(head, lambda x: (*head(x), None, None))
 
 
 def gapa(model, data, task, **options):
@@ -92,7 +111,7 @@ def laplace(model, data, task, *, method, values=None, kind=Approximation, **opt
     scored = Layerwise.of(made[0])
     return Fitted(
         module,
-        torch.no_grad()(lambda x: (model(x), scored.variance(x), None)),
+        torch.no_grad()(lambda x: (model(x), scored.variance(x), None, None)),
         ", ".join(caps),
         min(256, made[0].rows) if values else 2560,
         tune=scored.tune,
@@ -108,6 +127,8 @@ def rivals(values, seconds, dense_seconds):
     valla = functools.partial(laplace, method="valla", kind=Layerwise, seconds=seconds)
     return {
         "Constant": constant,
+        "Law on last features": law_on_features,
+        "Law on last features, training rows": functools.partial(law_on_features, training_rows=True),
         "Laplace, diagonal": functools.partial(dense, method="diag"),
         "Laplace, KFAC": functools.partial(dense, method="kfac"),
         "Laplace, last layer": functools.partial(laplace, method="last_layer"),

@@ -11,7 +11,7 @@ from lightning.pytorch import Trainer, seed_everything
 import gapa_lightning as gl
 from gapa_lightning import datamodules
 from gapa_lightning.datamodules.base import SplitDataModule, split_rows
-from gapa_lightning.datamodules.download import data_folder
+from gapa_lightning.datamodules.download import data_folder, sample_file
 
 logging.getLogger("lightning").setLevel(logging.ERROR)
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
@@ -33,12 +33,32 @@ class Concrete(SplitDataModule):
         return split_rows(values[:, :-1], values[:, -1:], val=206, test=206, seed=self.seed)
 
 
+class Taxi(datamodules.TaxiDataModule):
+    """The sample of 2018 to 2020, with trips of January 2025 as its shifted rows."""
+
+    def read_splits(self):
+        path = sample_file("taxi/yellow_tripdata_2025-01_sample.parquet", None)
+        later = datamodules.TaxiDataModule(sample=True, path=path).read_splits()
+        return super().read_splits() | {"shifted": later["train"]}
+
+
+class ShortTrips(datamodules.TaxiDataModule):
+    """Trips of up to 15 minutes. The longer ones among the test rows are its shifted rows."""
+
+    def read_splits(self):
+        splits = super().read_splits()
+        short = {name: (x[x[:, -1] <= 900], y[x[:, -1] <= 900]) for name, (x, y) in splits.items()}
+        x, y = splits["test"]
+        return short | {"shifted": (x[x[:, -1] > 900], y[x[:, -1] > 900])}
+
+
 # A name gives the data and the backbone's arguments for a seed. Only Concrete's split follows the seed.
 SETS = {
     "airline": lambda seed: (datamodules.AirlineDataModule(), {}),
     "airline-paper": lambda seed: (datamodules.AirlineDataModule(batch_size=100), PAPER_RECIPE),
     "flights": lambda seed: (datamodules.FlightsDataModule(), {}),
-    "taxi-sample": lambda seed: (datamodules.TaxiDataModule(sample=True), {}),
+    "taxi-sample": lambda seed: (Taxi(sample=True), {}),
+    "taxi-short": lambda seed: (ShortTrips(sample=True), {"steps": 5000}),
     "taxi": lambda seed: (datamodules.TaxiDataModule(), {}),
     "year": lambda seed: (datamodules.YearDataModule(), {}),
     "concrete": lambda seed: (Concrete(seed), {}),

@@ -1,26 +1,30 @@
 """The usual alternative: a small network that predicts the variance from the last features."""
 
 import copy
+import functools
 
 import torch
 from torch import nn
 
 from gapa_lightning.calibration.conformal import is_reserved
-from gapa_lightning.calibration.fitted import validation_nll
-from gapa_lightning.calibration.tasks import TASKS, ValidationRows
+from gapa_lightning.calibration.fitting import validation_nll
+from gapa_lightning.calibration.rows import ValidationRows
+from gapa_lightning.calibration.tasks import TASKS
 
 STEPS, BATCH, CHECK_EVERY = 3000, 512, 200
+
+
+@torch.no_grad()
+def with_last_features(model, x):
+    features = []
+    with model.network.output.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
+        return model(x), features[0]
 
 
 def fit_variance_head(model, data, task, robust):
     """A function from inputs to an uncalibrated variance, stopped early on the unreserved validation rows."""
 
-    @torch.no_grad()
-    def run(x):
-        features = []
-        with model.network.output.register_forward_pre_hook(lambda _, inputs: features.append(inputs[0])):
-            return model(x), features[0]
-
+    run = functools.partial(with_last_features, model)
     (x, y), (val_x, val_y) = data.splits["train"], data.splits["val"]
     kept = (~is_reserved(torch.arange(len(val_x)))).nonzero()[:, 0]
     kept = kept[torch.randperm(len(kept))[:25_000]]
@@ -42,7 +46,7 @@ def fit_variance_head(model, data, task, robust):
         optimiser.step()
         schedule.step()
         if step % CHECK_EVERY == 0:
-            checked = ValidationRows(val_output, val_y, variance(head, val_features).detach())
+            checked = ValidationRows(val_output, val_y, variance(head, val_features).detach(), kept)
             if (score := float(validation_nll(TASKS[task], checked, robust).mean())) < lowest:
                 best, lowest = copy.deepcopy(head), score
 

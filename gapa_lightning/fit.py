@@ -90,7 +90,7 @@ def fit(
         val = _reader("validation", chosen_loaders(val_loader, checked.calibrate_on), model)
         # A LightningModule's batch hooks see it in eval mode.
         with borrowed(model):
-            setup = FitSetup.study(model, val, checked, trainer_of(model), checked.code)
+            setup = FitSetup.study(model, val, checked, trainer_of(model), checked.code, train=train)
             return GAPA(model, fit_free(setup, train), setup.network.code)
 
 

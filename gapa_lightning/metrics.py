@@ -120,7 +120,7 @@ class CQM(_Mean):
         return torch.arange(1, 10, dtype=torch.float64, device=self.device) / 10
 
     def _values(self, prediction: RegressionPrediction, target: Tensor) -> Tensor:
-        return (2 * prediction.cdf(target)[..., None] - 1).abs() <= self._levels
+        return prediction._needed(target)[..., None] <= self._levels
 
     def compute(self) -> Tensor:
         return 0.1 * (super().compute() - self._levels).abs().sum()
@@ -185,7 +185,7 @@ class IntervalWidth(_AtLevel):
 
 
 class Accuracy(_Mean):
-    """The share of labels that the largest logit names. It needs no calibrated probabilities.
+    """The share of labels that are the most probable class. It needs no calibrated probabilities.
 
     `update(prediction, target)` takes class indices, or 0 and 1 for a binary task. The result is one number.
 
@@ -209,8 +209,7 @@ class Accuracy(_Mean):
 
     def _values(self, prediction: ClassPrediction, target: Tensor) -> Tensor:
         labels, axis = prediction._labels(target), prediction._class_axis
-        chosen = prediction._logits[..., None] > 0 if axis is None else prediction.mean.argmax(axis, True)
-        return (chosen == labels)[labels != IGNORED]
+        return (prediction._chosen.unsqueeze(axis or -1) == labels)[labels != IGNORED]
 
 
 class Brier(_Mean):

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from gapa_lightning.calibration.bounds import BoundsOption, plain_bounds
 from gapa_lightning.calibration.noise import LAWS, LawName
 from gapa_lightning.calibration.tasks import TASKS, TaskName
+from gapa_lightning.calibration.tasks.base import Request
 from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.tracing.call import UserCode
 
@@ -20,8 +22,13 @@ class CalibrationOptions:
     """For every method around a trained network.
 
     Args:
-        noise: The shape of a regression's errors. "learned" fits a mixture of Gaussians to the validation
-            residuals, which can be skewed and heavy-tailed. "gaussian" assumes a Gaussian, as the paper does.
+        noise: The law of a regression's errors. "learned" fits their size, skew, tails and any clear bias to
+            the validation rows, and lets them vary with the row. "gaussian" is the paper's.
+        bounds: `(low, high)` for regression targets, in the output's units. An end is a number, None, or a
+            list with a value for each output. By default learned noise infers a lower bound of 0, or the
+            range 0 to 1, where the data shows one. `(None, None)` turns that off.
+        class_offsets: Also fit an offset for each class, as a network trained with class weights needs. The
+            most probable class may then differ from the network's.
         task: "regression", "classification" (one class out of several) or "binary" (one logit for each
             yes-or-no label). Inferred from the loss or the targets by default.
         unpack: A function `batch -> (inputs, target)`. The inputs are a tensor, a tuple of the model's
@@ -35,11 +42,17 @@ class CalibrationOptions:
     """
 
     noise: LawName = "learned"
+    bounds: BoundsOption = None
+    class_offsets: bool = False
     task: TaskName | None = None
     unpack: Callable[[Any], Any] | None = None
     target: Callable[[Any], Any] | None = None
     output: int | str | list[int | str] | Callable[[Any], Any] | None = None
     calibrate_on: int | str | list[int | str] | None = None
+
+    @property
+    def request(self) -> Request:
+        return Request(self.noise, self.bounds, self.class_offsets)
 
     @property
     def robust(self) -> bool:
@@ -63,6 +76,7 @@ class CalibrationOptions:
 
     def __post_init__(self) -> None:
         check_choice("noise", self.noise, list(LAWS))
+        object.__setattr__(self, "bounds", plain_bounds(self.bounds))
         check_choice("task", self.task, (*TASKS, None))
         for name, example in FUNCTIONS.items():
             if getattr(self, name, None) is not None and name not in self.code:

@@ -4,11 +4,11 @@ import itertools
 import math
 import warnings
 
-from torch import Tensor
-
-from gapa_lightning.calibration.tasks import Task, ValidationRows
+from gapa_lightning.calibration.rows import ValidationRows
+from gapa_lightning.calibration.tasks.base import Task
 from gapa_lightning.compat.lightning import rank_zero_info
 from gapa_lightning.errors import GAPAError, GAPAWarning
+from gapa_lightning.loading.reader import LOADER_STRIDE
 
 # Below this skill a model is a constant, but for chance.
 LEAST_SKILL = 0.005
@@ -17,8 +17,9 @@ LOADER_GAP, LOADER_ERRORS = 0.25, 4
 LEAST_CHANNEL_LABELS = 5
 
 
-def check_result(task: Task, rows: ValidationRows, loaders: Tensor, found: str) -> None:
-    """Say what was `found`, with its score, and warn of wrong error bars. `loaders` is `(rows,)`."""
+def check_result(task: Task, rows: ValidationRows, found: str) -> None:
+    """Say what was `found`, with its score, and warn of wrong error bars."""
+    rows, loaders = task.screened(rows), rows.place // LOADER_STRIDE
     skill, score = task.skill(rows.output, rows.target)
     rank_zero_info(f"GAPA: {found}. Validation {score}.")
     if not skill > LEAST_SKILL:

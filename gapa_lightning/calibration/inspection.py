@@ -44,7 +44,7 @@ def inspect_model(network: BoundCall, val: Reader, task: str | None) -> Inspecti
         finder = SiteFinder(names)
         output = network.select(_first_call(finder, network, inputs))
         layout = _layout(finder, output, [target, *(batch.target for batch in batches)], task)
-        if not output.isfinite().all():
+        if not is_usable(output, layout):
             raise non_finite_error("validation", inputs)
         layout.targets(target, output)
         graph = check_independence(network, names, inputs, len(target))
@@ -64,7 +64,7 @@ def inspect_model(network: BoundCall, val: Reader, task: str | None) -> Inspecti
         link = find_link(layout.arrange(output.detach()), layout.task.exclusive, last, from_layer)
         # The sigmoid that gives the probabilities is no neuron.
         layout, found = replace(layout, link=link), found[:-1] if link and last else found
-    return Inspection(layout, found, hidden, float(output.detach().abs().max()), unsaved)
+    return Inspection(layout, found, hidden, float(output.detach().abs().nan_to_num(0, 0).max()), unsaved)
 
 
 def no_validation_error() -> GAPAError:
@@ -81,11 +81,22 @@ def check_rows(rows: int, least: int, reader: Reader) -> None:
         )
 
 
-def check_finite(output: Tensor, batch: Batch, reader: Reader) -> None:
-    if not output.isfinite().all():
+def is_usable(output: Tensor, layout: OutputLayout) -> bool:
+    """Whether it is finite, but for logits that a mask has set to minus infinity."""
+    if output.isfinite().all():
+        return True
+    if not layout.task.has_classes or output.isnan().any() or output.isposinf().any():
+        return False
+    return layout.class_axis is None or bool(output.isfinite().any(layout.class_axis).all())
+
+
+def check_finite(output: Tensor, layout: OutputLayout, batch: Batch, reader: Reader) -> None:
+    if not is_usable(output, layout):
         raise non_finite_error(reader.name, batch.inputs)
-    if (batch.target.isinf() if batch.partly_labelled else ~batch.target.isfinite()).any():
-        raise GAPAError(f"The {reader.name} targets hold NaN or infinity. Remove those rows.")
+    if batch.target.isinf().any():
+        raise GAPAError(
+            f"The {reader.name} targets hold infinity. Correct it, or mark it as missing with NaN."
+        )
 
 
 def non_finite_error(data: str, inputs: Inputs) -> GAPAError:

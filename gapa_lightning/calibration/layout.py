@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from gapa_lightning.calibration.links import logits_behind
-from gapa_lightning.calibration.tasks import TASKS, Task, infer_task
+from gapa_lightning.calibration.tasks import TASKS, infer_task
+from gapa_lightning.calibration.tasks.base import Task
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.records import Record
 
@@ -59,6 +60,13 @@ class OutputLayout(Record, schema="layout"):
         if not self.channel_shape:
             return values.reshape(len(values), -1, 1)
         return values.movedim(-len(self.channel_shape), -1).flatten(1, -2)
+
+    def positions(self, output: Tensor) -> Tensor:
+        """Each entry's index along `arrange`'s positions. It broadcasts against the output."""
+        shape = [*output.shape[1:]] if output.ndim == self.ndim else [*output.shape]
+        if self.channel_shape:
+            shape[-len(self.channel_shape)] = 1
+        return torch.arange(math.prod(shape), device=output.device).view(shape)
 
     def targets(self, target: Tensor, output: Tensor) -> Tensor:
         """Checked targets, with the axes of the output."""

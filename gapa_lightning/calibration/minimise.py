@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 
-def minimise(loss: Callable[[Tensor], Tensor], start: Tensor, *, steps: int) -> Tensor:
+def minimise(
+    loss: Callable[[Tensor], Tensor], start: Tensor, *, steps: int, tolerance: float = 1e-12
+) -> Tensor:
     point = start.clone(memory_format=torch.contiguous_format).requires_grad_()
     optimiser = torch.optim.LBFGS(
-        [point], max_iter=steps, history_size=20, tolerance_change=1e-12, line_search_fn="strong_wolfe"
+        [point], max_iter=steps, history_size=20, tolerance_change=tolerance, line_search_fn="strong_wolfe"
     )
 
     def evaluate() -> Tensor:

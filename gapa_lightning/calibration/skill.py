@@ -8,6 +8,7 @@ import math
 import torch
 from torch import Tensor
 
+from gapa_lightning.calibration.weights import finite_logits
 from gapa_lightning.loading.targets import IGNORED
 
 
@@ -23,13 +24,15 @@ def of_amounts(output: Tensor, target: Tensor) -> tuple[float, str]:
 
 def of_labels(logits: Tensor, labels: Tensor, binary: bool) -> tuple[float, str]:
     """A constant gives each column's classes their frequencies."""
+    logits = finite_logits(logits.float())
     if binary:
         # Column c has the outcomes 2c and 2c + 1.
         columns = torch.arange(labels.shape[1]).expand_as(labels)[labels != IGNORED]
-        logits, labels = logits[labels != IGNORED].float(), labels[labels != IGNORED]
+        logits, labels = logits[labels != IGNORED], labels[labels != IGNORED]
         logits, groups, size = torch.stack([0 * logits, logits], 1), 2 * columns + labels, 2
     else:
-        logits, labels, size = logits.float(), labels[:, 0], logits.shape[1]
+        known = labels[:, 0] != IGNORED
+        logits, labels, size = logits[known], labels[known, 0], logits.shape[1]
         groups = labels
     right = (logits.argmax(1) == labels).double()
     counts = groups.bincount(minlength=size * (int(groups.max()) // size + 1)).view(-1, size).double()

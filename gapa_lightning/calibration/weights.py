@@ -7,13 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gapa_lightning.calibration.minimise import minimise
-from gapa_lightning.calibration.noise import NoiseLaw
 from gapa_lightning.loading.targets import IGNORED
 
 # Of the Student-t loss. On validation data, 4 to 20 were about as good.
 DEGREES = 8
 VARIANCE_STEPS = 60
-REFITTED_VALUES = 2**14
+# A logit this far below zero is a mask's.
+MASKED = 9999
+# Smoothing counts no class as more than this far below the winner, or a masked one would outweigh all rows.
+SMOOTHED_GAP = 30
+# The prior standard deviation of a class's offset.
+OFFSET_PRIOR = 3.0
 
 
 def gaussian_nll(squared_residuals: Tensor, variance: Tensor) -> Tensor:
@@ -50,49 +54,56 @@ def fit_variance_weights(
     return weights[:, 0].T * unit * inverse
 
 
-def refit_variance_weights(
-    weights: Tensor, terms: Tensor, residuals: Tensor, offset: Tensor, law: NoiseLaw
-) -> Tensor:
-    """`θ` again, by the NLL under `law`, starting from `weights`. The rows are in random order."""
-    rows = max(256, REFITTED_VALUES // residuals.shape[1])
-    sizes = terms.mean(1)
-    unit = (weights * sizes).sum(0)
-    basis = terms[:, :rows] * _inverse(sizes)[:, None]
-    residuals, offset = residuals[:rows] / unit.sqrt(), offset[:rows] / unit
-    known, residuals = ~residuals.isnan(), residuals.nan_to_num(0)
-
-    def loss(log_shares: Tensor) -> Tensor:
-        variance = (log_shares.clamp(-14, 14).exp()[:, None] * basis).sum(0) + offset
-        return ((variance.log() / 2 - law.log_prob(residuals * variance.rsqrt())) * known).mean(0).sum()
-
-    # A share that starts at zero would get no gradient.
-    start = (weights * sizes / unit + 0.02).log()
-    return minimise(loss, start, steps=25).clamp(-14, 14).exp() * unit * _inverse(sizes)
+def finite_logits(logits: Tensor) -> Tensor:
+    """An infinite logit would give the temperature a gradient of NaN."""
+    return logits.clamp(-1e9, 1e9)
 
 
-def class_nll(logits: Tensor, labels: Tensor, binary: bool, smoothing: float = 0.0) -> Tensor:
+def class_nll(logits: Tensor, labels: Tensor, binary: bool) -> Tensor:
     """For `(rows, channels)` logits: `(rows, 1)`, or `(rows, channels)` if binary. Ignored labels give 0."""
     if not binary:
-        return F.cross_entropy(logits, labels[:, 0], reduction="none", label_smoothing=smoothing)[:, None]
-    smoothed = labels.clamp_min(0).to(logits.dtype) * (1 - smoothing) + smoothing / 2
-    return F.binary_cross_entropy_with_logits(logits, smoothed, reduction="none") * (labels != IGNORED)
+        return F.cross_entropy(logits, labels[:, 0], reduction="none")[:, None]
+    losses = F.binary_cross_entropy_with_logits(
+        logits, labels.clamp_min(0).to(logits.dtype), reduction="none"
+    )
+    return losses * (labels != IGNORED)
 
 
 def fit_temperature_weights(
-    terms: Tensor, logits: Tensor, labels: Tensor, offset: Tensor, binary: bool
-) -> Tensor:
-    """`θ > 0`, `(terms,)`, that minimises the NLL of `logits / √(Σ θ·terms + offset)`."""
-    count = int((labels != IGNORED).sum())
-    inverse = _inverse(terms.flatten(1).mean(1))
-    basis = (terms * inverse[:, None, None]).movedim(0, -1)
+    terms: Tensor, logits: Tensor, labels: Tensor, offset: Tensor, binary: bool, shifts: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """`θ > 0`, `(terms,)`, that minimises the NLL of `logits / √(Σ θ·terms + offset) + shifts`.
 
-    def loss(log_weights: Tensor) -> Tensor:
-        temperature = (basis @ log_weights.clamp(-20, 20).exp() + offset).sqrt()
-        # One row's worth of smoothing keeps the temperature above zero when every row is right.
-        return class_nll(logits / temperature, labels, binary, smoothing=1 / (count + 2)).sum() / count
+    Given `shifts`, one for each class, they are fitted too, and held near those values.
+    """
+    known = labels != IGNORED
+    count, inverse = max(1, int(known.sum())), _inverse(terms.flatten(1).mean(1))
+    basis = (terms * inverse[:, None, None]).movedim(0, -1)
+    # One row's worth of smoothed labels keeps the temperature above zero when every row is right.
+    own = logits * (2 * labels - 1) if binary else logits.gather(1, labels.clamp_min(0)) - logits
+    gaps = own.clamp(-SMOOTHED_GAP, SMOOTHED_GAP)
+    smoothing = (gaps / 2 if binary else gaps.mean(1, keepdim=True)) * known / (count + 2)
+    # A rare class's offset needs longer steps.
+    probs = logits.sigmoid() if binary else logits.softmax(1)
+    pace = (((probs * (1 - probs) * known).sum(0) + OFFSET_PRIOR**-2) / count).rsqrt()
+
+    def moves(point: Tensor) -> Tensor:
+        return point[len(terms) :] * pace
+
+    def loss(point: Tensor) -> Tensor:
+        coldness = (basis @ point[: len(terms)].clamp(-20, 20).exp() + offset).rsqrt()
+        softened, prior = logits * coldness, logits.new_zeros(())
+        if shifts is not None:
+            softened, prior = (
+                softened + shifts + moves(point),
+                (moves(point) / OFFSET_PRIOR).square().sum() / 2,
+            )
+        return ((class_nll(softened, labels, binary) + smoothing * coldness).sum() + prior) / count
 
     start = basis.new_full((len(terms),), -math.log(len(terms)))
-    return minimise(loss, start, steps=50).clamp(-20, 20).exp() * inverse
+    found = minimise(loss, start if shifts is None else torch.cat([start, 0 * shifts]), steps=50)
+    theta = found[: len(terms)].clamp(-20, 20).exp() * inverse
+    return theta, None if shifts is None else shifts + moves(found)
 
 
 def _inverse(sizes: Tensor) -> Tensor:

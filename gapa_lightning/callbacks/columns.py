@@ -79,8 +79,7 @@ def _named(codes: Tensor, classes: list[str]) -> pa.Array:
 
 
 def _class_columns(prediction: ClassPrediction, classes: list[str] | None, level: float) -> Columns:
-    logits, axis = prediction._logits, prediction._class_axis
-    chosen = (logits > 0).long() if axis is None else logits.argmax(axis)
+    chosen, axis = prediction._chosen, prediction._class_axis
     columns = {"class": _named(chosen, classes)} if classes and axis else _spread({"class": chosen})
     if prediction._temperature is None:
         rank_zero_warn("Only the class is written. For probabilities and sets, fit with validation data.")

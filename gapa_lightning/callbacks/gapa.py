@@ -31,7 +31,7 @@ from gapa_lightning.gapa.fitting import check_data, fit_free
 from gapa_lightning.gapa.loading import restore
 from gapa_lightning.gapa.model import GAPA
 from gapa_lightning.gapa.setup import FitSetup, user_code
-from gapa_lightning.loading.reader import RawBatch, check_rereadable, is_in_memory
+from gapa_lightning.loading.reader import RawBatch, Reader, check_rereadable, is_in_memory
 from gapa_lightning.loading.unpacking import check_forward
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.options import GAPAOptions, takes
@@ -151,11 +151,11 @@ class GAPACallback(EitherCallback):
         # A step that calls a missing `forward` would fail in the check, with no word of a remedy.
         if not has_forward(pl_module) and not has_lazy_layers(pl_module):
             with _aside(trainer, pl_module):
-                self._study(trainer, frozen_copy(pl_module), trained=False)
+                self._study(trainer, frozen_copy(pl_module))
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with _aside(trainer, pl_module):
-            setup = self._study(trainer, frozen_copy(pl_module), trained=False)
+            setup = self._study(trainer, frozen_copy(pl_module))
             _check_copy(pl_module, setup.network.model, setup)
             loaders = data.training_loaders(trainer)
             for loader in loaders:
@@ -165,10 +165,10 @@ class GAPACallback(EitherCallback):
             if all(map(is_in_memory, loaders)):
                 check_data(setup, data.training_reader(trainer, 1).using(setup.splitter.training))
 
-    def _study(self, trainer: Trainer, model: LightningModule, trained: bool) -> FitSetup:
+    def _study(self, trainer: Trainer, model: LightningModule, train: Reader | None = None) -> FitSetup:
         val = data.validation_reader(trainer, self._options.calibrate_on)
         code = user_code(self._options, trainer)
-        return FitSetup.study(model, val, self._options, trainer, code, trained=trained)
+        return FitSetup.study(model, val, self._options, trainer, code, train=train)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
@@ -213,9 +213,10 @@ class GAPACallback(EitherCallback):
         with _aside(trainer, pl_module):
             model = frozen_copy(pl_module)
             model.load_state_dict(checkpoints.chosen_weights(model), strict=pl_module.strict_loading)
-            setup = self._study(trainer, model, trained=True)
+            train = data.training_reader(trainer, trainer.fit_loop.total_batch_idx + 1)
+            setup = self._study(trainer, model, train)
             _check_copy(pl_module, frozen_copy(pl_module), setup)
-            fitted = fit_free(setup, data.training_reader(trainer, trainer.fit_loop.total_batch_idx + 1))
+            fitted = fit_free(setup, train)
         # Like the user's module, the copy ends the fit on the CPU.
         return GAPA(model.to(pl_module.device), fitted, setup.network.code)
 

@@ -11,6 +11,7 @@ from gapa_lightning.storage.records import Record
 from gapa_lightning.tracing.ragged import uneven_weights
 
 KMEANS_STEPS = 6
+LEADING_DIRECTIONS = 16
 # In so few dimensions stored vectors lie too close together for a float32 search, and float64 is cheap.
 FEW_DIMENSIONS = 5
 
@@ -37,9 +38,17 @@ class StoredVectors(Record, schema="stored vectors"):
     # The root mean square distance of the training data from the centre.
     spread: float
 
-    def distance(self, h: Tensor) -> Tensor:
+    def points(self, h: Tensor) -> Tensor:
+        return self.embedding(h) - self.centre
+
+    def leading(self, points: Tensor) -> Tensor:
+        """The coordinates along the strongest directions, which the noise law may depend on."""
+        directions = self.embedding.basis.shape[1]
+        return points[:, max(0, directions - LEADING_DIRECTIONS) : directions]
+
+    def distance(self, points: Tensor) -> Tensor:
         """`r`, `(batch,)`: the distance to the nearest stored vector."""
-        points = (self.embedding(h) - self.centre).to(self.vectors.dtype)
+        points = points.to(self.vectors.dtype)
         # Distances below the search's rounding error count as equal, or ties would be ranked by chance.
         resolution = 1e-5 if points.dtype is torch.float64 else 3e-3
         points = points.to(self._searched.dtype)

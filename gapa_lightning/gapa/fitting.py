@@ -1,38 +1,49 @@
 """The passes over the data: GPs from the training rows, then a calibration from the validation rows."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from gapa_lightning.calibration.bounds import extent_of
 from gapa_lightning.calibration.checks import check_result
-from gapa_lightning.calibration.conformal import is_reserved
-from gapa_lightning.calibration.fitted import fit_calibration
-from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS, check_finite, check_rows
-from gapa_lightning.calibration.tasks import ValidationRows
+from gapa_lightning.calibration.fitting import fit_calibration
+from gapa_lightning.calibration.inspection import (
+    check_rows,
+    no_validation_error,
+)
+from gapa_lightning.calibration.noise.law import Gaussian
+from gapa_lightning.calibration.noise.learned import LearnedNoise
+from gapa_lightning.calibration.overlap import check_overlap
+from gapa_lightning.calibration.tasks.base import Request
+from gapa_lightning.compat.lightning import transferred_alone
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.gapa.distance import joint_vectors, store_vectors
 from gapa_lightning.gapa.neurons import empirical_gps
-from gapa_lightning.gapa.plan import Plan, Trace, precise, trace
+from gapa_lightning.gapa.plan import Trace, trace
 from gapa_lightning.gapa.posterior import FittedGAPA, Posterior
 from gapa_lightning.gapa.setup import FitSetup
-from gapa_lightning.loading.reader import LOADER_STRIDE, Batch, Reader
+from gapa_lightning.gapa.validation import Tally, Validation, checked_targets, read_validation
+from gapa_lightning.loading.ranks import Ranks
+from gapa_lightning.loading.reader import Batch, Reader, as_loaders
 from gapa_lightning.loading.sampling import Sample, sample_keys
 from gapa_lightning.loading.targets import IGNORED
+from gapa_lightning.steps.splitter import Splitter
 from gapa_lightning.tracing.borrowing import borrowed, device_of
+from gapa_lightning.tracing.call import BoundCall
 from gapa_lightning.tracing.sites import Site
 
 # Bounds on the samples, in rows and in values, which keep memory independent of the size of the data.
 NEURON_ROWS, NEURON_VALUES = 2**13, 2**22
-VALIDATION_ROWS, VALIDATION_VALUES = 2**17, 2**22
 ROWS_PER_STORED_VECTOR = 12
 SCANNED_VALUES = 2**24
 
 
 def fit_free(setup: FitSetup, train: Reader) -> FittedGAPA:
     """GAPA-Free from start to end. All ranks get the same result."""
-    return calibrate(setup, fit_posterior(setup, train), announce=True)
+    return calibrate(setup, *fit_posterior(setup, train))
 
 
 def check_data(setup: FitSetup, reader: Reader, least_rows: int = 1) -> None:
@@ -45,7 +56,9 @@ def check_data(setup: FitSetup, reader: Reader, least_rows: int = 1) -> None:
             for batch in reader:
                 tensors = [*batch.inputs.tensors(), batch.target]
                 if rows == 0 or not all(tensor.isfinite().all() for tensor in tensors):
-                    _checked(trace(network, names, plan, batch.inputs, propagate=False), plan, batch, reader)
+                    checked_targets(
+                        trace(network, names, plan, batch.inputs, propagate=False), plan, batch, reader
+                    )
                 elif reader.name == "validation":
                     plan.layout.task.check_labels(batch.target, plan.layout.channels)
                 rows += len(batch.target)
@@ -57,29 +70,29 @@ def check_data(setup: FitSetup, reader: Reader, least_rows: int = 1) -> None:
     check_rows(sum(reader.ranks.gather(scan)), least_rows, reader)
 
 
-def fit_posterior(setup: FitSetup, train: Reader) -> Posterior:
-    """GAPA-Free's GPs and the stored vectors, from one pass over the training data."""
+def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
+    """GAPA-Free's GPs and the stored vectors, and the rows' hashes, from one pass over the training data."""
     network, plan, options = setup.network, setup.plan, setup.options
     train = train.using(setup.splitter.training)
 
-    def observe() -> tuple[list[_Observed], Sample]:
-        observed = [_Observed(site) for site in plan.sites]
+    def observe() -> tuple[list[_Observed], Sample, Tally]:
+        observed, tally = [_Observed(site) for site in plan.sites], Tally()
         vectors = Sample(ROWS_PER_STORED_VECTOR * options.stored_vectors)
         with borrowed(network.model) as names:
             for batch in train.with_progress():
                 seen = trace(network, names, plan, batch.inputs, propagate=False)
-                _checked(seen, plan, batch, train)
-                kept = _trained_on(batch)
+                target, kept = checked_targets(seen, plan, batch, train), _trained_on(batch)
+                tally.add(seen, plan, target, kept)
                 keys = sample_keys(batch.rows, 1, kept)
                 for site in observed:
                     site.add(seen, batch.rows, keys, kept)
                 if plan.joint_site is not None:
                     vectors.add(keys, joint_vectors(seen, plan))
-        return [site.on_cpu() for site in observed], vectors
+        return [site.on_cpu() for site in observed], vectors, tally.reduced()
 
     shares = train.ranks.gather(observe)
     gps = []
-    for parts in zip(*(sites for sites, _ in shares), strict=True):
+    for parts in zip(*(sites for sites, _, _ in shares), strict=True):
         columns = Sample.merged([part.sample for part in parts])
         check_rows(len(columns[0]) if columns else 0, 1, train)
         extremes = torch.cat([torch.stack(part.extremes) for part in parts if part.extremes])
@@ -89,59 +102,57 @@ def fit_posterior(setup: FitSetup, train: Reader) -> Posterior:
         gps.append(empirical_gps(pre, post, *extremes.aminmax(dim=0), options.inducing_points))
     stored = None
     if plan.joint_site is not None:
-        (sample,) = Sample.merged([vectors for _, vectors in shares])
+        (sample,) = Sample.merged([vectors for _, vectors, _ in shares])
         stored = store_vectors(sample, options.stored_vectors, plan.layout.task.has_classes)
-    return Posterior(plan, gps, stored).to(device_of(network.model))
+    hashes, extent = Tally.merged([tally for _, _, tally in shares])
+    return Posterior(plan, gps, stored, extent).to(device_of(network.model)), hashes
 
 
-def calibrate(setup: FitSetup, posterior: Posterior, *, announce: bool = False) -> FittedGAPA:
-    rows, reserved, loaders = validation_rows(setup, posterior, setup.val.with_progress())
-    layout, spread = posterior.plan.layout, None if posterior.stored is None else posterior.stored.spread
-    calibration = fit_calibration(layout, rows, reserved, setup.options.noise, spread)
-    if announce:
-        check_result(layout.task, rows, loaders, setup.found)
-    return FittedGAPA(posterior, calibration.to(device_of(setup.network.model)))
+def calibrate(
+    setup: FitSetup, posterior: Posterior, trained_on: Tensor | None = None, *, quiet: bool = False
+) -> FittedGAPA:
+    """`trained_on` holds the training rows' hashes. Given, the model and the data are checked too."""
+    found = read_validation(setup.network, setup.val, posterior, setup.val.with_progress())
+    if trained_on is not None:
+        check_validation(setup, found, trained_on)
+    return _calibrated(setup.network, posterior, found, replace(setup.options.request, quiet=quiet))
 
 
-def validation_rows(
-    setup: FitSetup, posterior: Posterior, batches: Iterator[Batch]
-) -> tuple[ValidationRows, Tensor, Tensor]:
-    """A bounded sample of all ranks' labelled outputs, which of them are reserved, and their loaders."""
-    network, val, plan, layout = setup.network, setup.val, posterior.plan, posterior.plan.layout
-
-    def collect() -> Sample:
-        sample = Sample(max(2048, min(VALIDATION_ROWS, VALIDATION_VALUES // layout.channels)))
-        with borrowed(network.model) as names:
-            for batch in batches:
-                seen = trace(network, names, plan, batch.inputs)
-                target = _checked(seen, plan, batch, val)
-                raw, distance = posterior.measure(seen)
-                columns = [layout.arrange(part) for part in (precise(seen.output.detach()), target, raw)]
-                distance = raw.new_zeros(len(target)) if distance is None else distance
-                places = batch.rows.to(distance.device)
-                positions = columns[0].shape[1]
-                columns += [part[:, None, None].expand(-1, positions, 1) for part in (distance, places)]
-                sample.add(sample_keys(batch.rows, positions, seen.labelled(plan, columns[1])), *columns)
-        return sample
-
-    merged = Sample.merged(val.ranks.gather(collect))
-    check_rows(len(merged[0]) if merged else 0, MIN_VALIDATION_ROWS, val)
-    rows, places = ValidationRows(*merged[: 3 if posterior.stored is None else 4]), merged[4][:, 0]
-    if not (rows.raw.isfinite().all() and merged[3].isfinite().all()):
-        raise GAPAError(
-            "The model's gradients or activations hold NaN or infinity on the validation data. Look for a "
-            "square root or a division at zero in forward, or choose later layers with layers=."
-        )
-    return rows, is_reserved(places), places // LOADER_STRIDE
+def check_validation(setup: FitSetup, found: Validation, trained_on: Tensor | None) -> None:
+    check_result(setup.plan.layout.task, found.rows, setup.found)
+    if trained_on is not None:
+        check_overlap(trained_on, found.hashes)
 
 
-def _checked(seen: Trace, plan: Plan, batch: Batch, reader: Reader) -> Tensor:
-    """The batch's targets with the axes of the output, once both are known to be finite."""
-    check_finite(seen.output, batch, reader)
-    if reader.name == "training" and plan.layout.task.has_classes:
-        # Training labels go unused here, and may be soft, as with mixup.
-        return batch.target
-    return plan.layout.targets(batch.target, seen.output)
+def repaired(network: BoundCall, fitted: FittedGAPA, loader: Any, class_offsets: bool | None) -> FittedGAPA:
+    """The same GPs with a calibration for new rows."""
+    posterior, earlier, model = (
+        fitted.posterior.to(device_of(network.model)),
+        fitted.calibration,
+        network.model,
+    )
+    if not (loaders := as_loaders(loader)):
+        raise no_validation_error()
+    transfer = partial(
+        transferred_alone, model, device=device_of(model), datamodule=network.needed("datamodule")
+    )
+    val = Reader("validation", loaders, transfer, Ranks())
+    val = val.using(Splitter(network, posterior.plan.layout.task_name).validation)
+    steps = earlier.noise.steps > 0 if isinstance(earlier.noise, LearnedNoise) else None
+    found = read_validation(network, val, posterior, val.batches(), steps)
+    noise = "gaussian" if isinstance(earlier.noise, Gaussian | None) else "learned"
+    offsets = earlier.offsets is not None if class_offsets is None else class_offsets
+    return _calibrated(network, posterior, found, Request(noise, None, offsets, earlier=earlier))
+
+
+def _calibrated(network: BoundCall, posterior: Posterior, found: Validation, request: Request) -> FittedGAPA:
+    # Given bounds need only hold for the rows that the law is fitted to.
+    given = request.bounds is not None or request.earlier is not None
+    extents = [] if given else [extent for extent in (posterior.extent, found.extent) if extent is not None]
+    request = replace(request, extent=extent_of(*extents) if extents else None)
+    spread = None if posterior.stored is None else posterior.stored.spread
+    calibration = fit_calibration(posterior.plan.layout, found.rows, request, spread, found.examples)
+    return FittedGAPA(posterior, calibration.to(device_of(network.model)))
 
 
 def _trained_on(batch: Batch) -> Tensor | None:

@@ -11,6 +11,7 @@ from gapa_lightning.compat.lightning import follow_parameters, transferred_alone
 from gapa_lightning.compat.torch import MoveHooks, module_names
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.gapa.export import export_program
+from gapa_lightning.gapa.fitting import repaired
 from gapa_lightning.gapa.mlp_shortcut import PlainMLP
 from gapa_lightning.gapa.plan import Trace, trace
 from gapa_lightning.gapa.posterior import FittedGAPA
@@ -99,6 +100,37 @@ class GAPA(MoveHooks):
             raise GAPAError("The loader yields no batches. Give it data.")
         return Prediction._joined(parts)
 
+    def recalibrate(self, loader: Any, *, class_offsets: bool | None = None) -> "GAPA":
+        """Repair the error bars after drift, from newly labelled rows alone, in this process.
+
+        The GPs and `novelty` stay. The noise law starts from the old one, and moves as far as the rows ask.
+        Conformal prediction uses a quarter of the new rows, and none of the old.
+
+        Args:
+            loader: Batches like the validation loader's, of rows that the model was not trained on. About 200
+                rows serve, and 10 are the least.
+            class_offsets: Whether to fit an offset for each class, as when their rates have changed. By
+                default as in the first fit.
+
+        Returns:
+            A new `GAPA` around the same model. This one is unchanged.
+
+        Example:
+            >>> import torch
+            >>> import gapa_lightning as gl
+            >>> from gapa_lightning.datamodules import ToyDataModule
+            >>> data = ToyDataModule()
+            >>> model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+            >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+            >>> x = torch.rand(200, 1)
+            >>> drifted = model(x).detach() + 3 + 0.1 * torch.randn(200, 1)
+            >>> round(float(gapa.recalibrate([(x, drifted)])(x).bias.median()))
+            3
+        """
+        self._check_weights()
+        with torch.inference_mode(False), borrowed(self.model):
+            return GAPA(self.model, repaired(self._network, self._fitted, loader, class_offsets), self._code)
+
     @property
     def _network(self) -> BoundCall:
         return self._fitted.posterior.plan.bound(self.model, self._code)
@@ -115,10 +147,10 @@ class GAPA(MoveHooks):
         if seen.output.device != self._fitted.calibration.constant.device:
             self._fitted = self._fitted.to(seen.output.device)
         posterior, calibration = self._fitted.posterior, self._fitted.calibration
-        mean, (raw, distance) = seen.mean, posterior.measure(seen)
+        mean, (raw, *joint) = seen.mean, posterior.measure(seen)
         if mean.shape != raw.shape:
             raw = raw.reshape(mean.shape)
-        return calibration.predict(posterior.plan.layout, mean, raw, distance)
+        return calibration.predict(posterior.plan.layout, mean, raw, *joint)
 
     def save(self, path: StrPath) -> None:
         """Write the calibration, without the model's weights. Read it with `gl.load(path, model)`.

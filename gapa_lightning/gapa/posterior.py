@@ -19,18 +19,26 @@ class Posterior(Record, schema="posterior"):
     plan: Plan
     gps: list[NeuronGPs]
     stored: StoredVectors | None
+    # The lowest and highest training targets of a regression, `(2, channels)`.
+    extent: Tensor | None = None
 
     @cached_property
     def tables(self) -> list[VarianceTable]:
         return [VarianceTable(gps) for gps in self.gps]
 
-    def measure(self, trace: Trace) -> tuple[Tensor, Tensor | None]:
-        """The raw variance `V`, shaped like the output, and the distance `r`, `(batch,)`."""
+    def measure(self, trace: Trace) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The raw variance `V`, shaped like the output, the distance `r`, `(batch,)`, and features."""
         plan = self.plan
         with without_autocast(trace.output.device):
             variances = [table(trace.pre(site)) for table, site in zip(self.tables, plan.sites, strict=True)]
-            distance = None if self.stored is None else self.stored.distance(joint_vectors(trace, plan))
-            return propagate(trace, plan, variances), distance
+            if self.stored is None:
+                return propagate(trace, plan, variances), None, None
+            points = self.stored.points(joint_vectors(trace, plan))
+            return (
+                propagate(trace, plan, variances),
+                self.stored.distance(points),
+                self.stored.leading(points),
+            )
 
 
 class FittedGAPA(Record, schema="gapa"):

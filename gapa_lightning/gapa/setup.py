@@ -9,11 +9,14 @@ from gapa_lightning.compat.lightning import BATCH_HOOKS, overrides
 from gapa_lightning.gapa.plan import Plan
 from gapa_lightning.gapa.site_choice import make_plan
 from gapa_lightning.loading.reader import Reader
+from gapa_lightning.loading.targets import UNLABELLED_PIXEL
 from gapa_lightning.options import CalibrationOptions, GAPAOptions
 from gapa_lightning.steps.choice import choose_reading
 from gapa_lightning.steps.probing import Reading
 from gapa_lightning.steps.splitter import Splitter
 from gapa_lightning.tracing.call import BoundCall, UserCode
+
+COUNTED_ROWS = 2**16
 
 
 @dataclass(frozen=True)
@@ -40,15 +43,27 @@ class FitSetup:
         trainer: Any,
         code: UserCode,
         *,
-        trained: bool = True,
+        train: Reader | None = None,
     ) -> "FitSetup":
+        """Without `train` the model is taken to be untrained, and the training data is left alone."""
         base = BoundCall(model, output=options.stored_output, code=code)
-        reading = choose_reading(base, options.task, val, trainer, trained=trained)
-        splitter = Splitter(network := reading.bound(base), reading.task, trainer)
-        val = val.using(splitter.validation)
-        return cls(
-            network, make_plan(network, reading.task, val, options), splitter, val, options, str(reading)
-        )
+        reading = choose_reading(base, options.task, val, trainer, trained=train is not None)
+        network = reading.bound(base)
+
+        def for_task(task: str | None) -> "FitSetup":
+            splitter = Splitter(network, task, trainer)
+            rows = val.using(splitter.validation)
+            return cls(
+                network, make_plan(network, task, rows, options), splitter, rows, options, str(reading)
+            )
+
+        setup = for_task(reading.task)
+        if reading.task is None and setup.plan.layout.task_name == "binary":
+            readers = [setup.val, *([] if train is None else [train.using(setup.splitter.training)])]
+            if any(val.ranks.gather(lambda: any(map(_has_counts, readers)))):
+                setup = for_task("regression")
+        setup.plan.layout.task.check_request(options.request, setup.plan.layout.channels)
+        return setup
 
     @classmethod
     def resume(
@@ -58,6 +73,12 @@ class FitSetup:
         splitter = Splitter(network, plan.layout.task_name, trainer)
         found = str(Reading(network.call, plan.output, None))
         return cls(network, plan, splitter, val.using(splitter.validation), options, found)
+
+
+def _has_counts(reader: Reader) -> bool:
+    """The first batches of rare counts hold only 0 and 1, as labels do."""
+    targets = (batch.target for batch in reader.batches(COUNTED_ROWS) if not batch.target.is_floating_point())
+    return any(((target > 1) & (target != UNLABELLED_PIXEL)).any() for target in targets)
 
 
 def user_code(options: CalibrationOptions, trainer: Any) -> UserCode:

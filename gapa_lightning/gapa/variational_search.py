@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.calibration.checks import check_result
-from gapa_lightning.calibration.fitted import Calibration, validation_nll
+from gapa_lightning.calibration.fitted import Calibration
+from gapa_lightning.calibration.fitting import validation_nll
 from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS
-from gapa_lightning.calibration.tasks import ValidationRows
-from gapa_lightning.gapa.fitting import calibrate, check_data, fit_posterior, validation_rows
+from gapa_lightning.calibration.rows import ValidationRows
+from gapa_lightning.gapa.fitting import calibrate, check_data, check_validation, fit_posterior
 from gapa_lightning.gapa.plan import Plan
 from gapa_lightning.gapa.posterior import FittedGAPA, Posterior
 from gapa_lightning.gapa.setup import FitSetup
+from gapa_lightning.gapa.validation import read_validation
 from gapa_lightning.gapa.variational import VariationalPosterior
 from gapa_lightning.loading.reader import Reader
 from gapa_lightning.storage.records import Record
@@ -34,15 +35,17 @@ class VariationalSearch:
     misses: int = 0
     # The calibration of `best`, once something has needed it.
     calibration: FittedGAPA | None = None
+    # Whether a calibration has already said what it found in the validation rows.
+    reported: bool = False
 
     @classmethod
     def start(cls, setup: FitSetup, train: Reader) -> "VariationalSearch":
         """Begin at GAPA-Free, which therefore stays the result if training never improves on it."""
         check_data(setup, setup.val, MIN_VALIDATION_ROWS)
-        free = fit_posterior(setup, train)
-        rows, task = _checked_rows(setup, free, announce=True), setup.plan.layout.task
+        (free, trained_on), task = fit_posterior(setup, train), setup.plan.layout.task
+        rows = _checked_rows(setup, free, True, trained_on)
         # Each term starts with half of the variance, since a weight near zero would pass on no gradient.
-        baseline = task.fit_baseline(rows).flatten()
+        baseline = task.fit_baseline(task.screened(rows)).flatten()
         raw = rows.raw.mean(0).reshape(len(baseline), -1).mean(1)
         halves = torch.stack([baseline, baseline / torch.where(raw > 1e-30, raw, 1)]) / 2
         current = VariationalPosterior(free, halves.to(device_of(setup.network.model)))
@@ -84,7 +87,7 @@ class VariationalSearch:
         return search
 
     def calibrate(self, setup: FitSetup) -> None:
-        self.calibration = calibrate(setup, self.best)
+        self.calibration, self.reported = calibrate(setup, self.best, quiet=self.reported), True
 
     def state(self) -> dict[str, Any]:
         calibration = None if self.calibration is None else self.calibration.calibration
@@ -119,10 +122,12 @@ def _losses(setup: FitSetup, posterior: Posterior, announce: bool = False) -> Te
     return validation_nll(posterior.plan.layout.task, rows, setup.options.robust)
 
 
-def _checked_rows(setup: FitSetup, posterior: Posterior, announce: bool) -> ValidationRows:
+def _checked_rows(
+    setup: FitSetup, posterior: Posterior, announce: bool, trained_on: Tensor | None = None
+) -> ValidationRows:
     # The joint variance is not trained, so the search for the nearest vector is skipped.
     posterior = Posterior(dataclasses.replace(posterior.plan, joint_site=None), posterior.gps, None)
-    rows, reserved, loaders = validation_rows(setup, posterior, setup.val.batches(CHECKED_ROWS))
+    found = read_validation(setup.network, setup.val, posterior, setup.val.batches(CHECKED_ROWS))
     if announce:
-        check_result(posterior.plan.layout.task, rows, loaders, setup.found)
-    return rows[~reserved]
+        check_validation(setup, found, trained_on)
+    return found.rows[~found.rows.reserved]

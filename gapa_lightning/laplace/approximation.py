@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from gapa_lightning.calibration.fitted import validation_nll
-from gapa_lightning.calibration.tasks import TASKS, ValidationRows
+from gapa_lightning.calibration.fitting import validation_nll
+from gapa_lightning.calibration.rows import ValidationRows
+from gapa_lightning.calibration.tasks import TASKS
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.records import Record
 from gapa_lightning.tracing.outputs import select_output

@@ -6,17 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gapa_lightning.calibration.bounds import extent_of
 from gapa_lightning.calibration.checks import check_result
 from gapa_lightning.calibration.conformal import is_reserved
-from gapa_lightning.calibration.fitted import Calibration, fit_calibration
+from gapa_lightning.calibration.fitted import Calibration
+from gapa_lightning.calibration.fitting import fit_calibration
 from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS, check_finite, check_rows, inspect_model
 from gapa_lightning.calibration.layout import OutputLayout
-from gapa_lightning.calibration.tasks import ValidationRows
+from gapa_lightning.calibration.overlap import check_overlap, row_hashes, smallest
+from gapa_lightning.calibration.rows import ValidationRows
 from gapa_lightning.compat.torch import pytree
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.laplace.approximation import ELLA_ROWS, Approximation, InUnits, Units
 from gapa_lightning.laplace.weights import choose_weights
-from gapa_lightning.loading.reader import LOADER_STRIDE, Reader
+from gapa_lightning.loading.reader import Reader
 from gapa_lightning.loading.sampling import scramble
 from gapa_lightning.options import CalibrationOptions
 from gapa_lightning.storage.records import Record
@@ -72,18 +75,27 @@ def fit_laplace(
         raise GAPAError("The network returns probabilities, and laplace-torch needs logits. Use GAPAModule.")
     val_x, output, target, places = _gather(network, data[1], layout, key, limits[1])
     check_rows(len(val_x), min(MIN_VALIDATION_ROWS, limits[1] or MIN_VALIDATION_ROWS), data[1])
-    x, _, y, _ = _gather(network, data[0], layout, key, limits[0])
+    layout.task.check_request(request := options.request, layout.channels)
+    x, fitted, y, _ = _gather(network, data[0], layout, key, limits[0])
+    check_overlap(
+        smallest([row_hashes(torch.cat([x.flatten(1), y], 1))]),
+        row_hashes(torch.cat([val_x.flatten(1), target], 1)),
+    )
     output, target, reserved = output.cpu(), target.cpu(), is_reserved(places)
+    rows = layout.task.screened(ValidationRows(output, target, 0 * output, places))
     noise = torch.ones_like(output[0])
     if not layout.task.has_classes:
-        noise = (target - output)[~reserved].square().mean(0).sqrt().clamp_min(1e-12)
+        noise = (rows.target - output)[~reserved].square().nanmean(0).sqrt().clamp_min(1e-12)
+        request = replace(request, extent=None if request.bounds else extent_of(y))
+        # laplace-torch takes no missing targets, and its curvature does not depend on them.
+        y = y.where(~y.isnan(), fitted)
     spread = x.std(0)
     units = Units(x.mean(0), torch.where(spread > 0, spread, 1), noise.to(x))
     points = min(len(x), ELLA_ROWS if method == "ella" else points)
     probe = units.scaled(val_x[:PROBE_ROWS])
     weights = choose_weights(InUnits(network, units, key), probe, method, layout.task_name)
     approximation = Approximation(network, method, layout.task_name, units, key, points, weights)
-    approximation.robust, rows = options.robust, ValidationRows(output, target, 0 * output)
+    approximation.robust = options.robust
     try:
         approximation.fit(x, y, val_x[~reserved], rows[~reserved], seconds)
     except (KeyError, RuntimeError, ValueError) as error:
@@ -91,12 +103,10 @@ def fit_laplace(
             f'laplace-torch could not fit method="{method}" to this network: {error}\n'
             "Try another method, or GAPAModule."
         ) from error
-    rows = ValidationRows(output, target, approximation.variance(val_x).cpu())
-    calibration = fit_calibration(layout, rows, reserved, options.noise)
+    rows = ValidationRows(output, target, approximation.variance(val_x).cpu(), places)
+    calibration = fit_calibration(layout, rows, request)
     estimator = approximation.estimator.state_dict()
-    check_result(
-        layout.task, rows, places // LOADER_STRIDE, "the output of forward predicts the batch's target"
-    )
+    check_result(layout.task, rows, "the output of forward predicts the batch's target")
     return FittedLaplace(layout, units, calibration, method, points, weights, estimator)
 
 
@@ -111,9 +121,10 @@ def _gather(
         if len(x) != 1 or not isinstance(x[0], Tensor) or not x[0].is_floating_point():
             raise GAPAError("LaplaceModule needs a network of one float tensor. Use GAPAModule.")
         output = layout.batched(select_output(network(x[0]), key))
-        check_finite(output, replace(batch, partly_labelled=False), reader)
+        check_finite(output, layout, batch, reader)
         flat = [layout.arrange(part)[:, 0] for part in (output, layout.targets(batch.target, output))]
         parts.append((x[0], *flat, batch.rows))
     columns = [torch.cat(column) for column in zip(*parts, strict=True)]
     order = scramble(columns[-1]).argsort()
+    order = order[layout.task.labelled(columns[2], False).cpu()[order]]
     return [column[order] for column in columns]

@@ -53,6 +53,7 @@ def is_one_hot(target: Tensor, axis: int) -> bool:
 
 
 def checked_labels(target: Tensor, classes: int) -> Tensor:
+    target = target.nan_to_num(IGNORED) if target.is_floating_point() else target
     labels = target.long()
     known = (labels >= 0) & (labels < classes)
     wrong = (labels != target) | ~(known | (labels == IGNORED) | (labels == UNLABELLED_PIXEL))

@@ -127,8 +127,9 @@ class GAPAModule(FrozenBackboneModule):
             raise GAPAError("GAPAModule trains on one loader. Join the data sets with ConcatDataset.")
         val = validation_reader(trainer, self.options.calibrate_on)
         if self._search is None:
-            self._setup = FitSetup.study(backbone, val, self.options, trainer, self._code)
-            self._search = VariationalSearch.start(self._setup, training_reader(trainer, self._total_steps))
+            train = training_reader(trainer, self._total_steps)
+            self._setup = FitSetup.study(backbone, val, self.options, trainer, self._code, train=train)
+            self._search = VariationalSearch.start(self._setup, train)
         else:
             self._setup = FitSetup.resume(backbone, self._search.plan, val, self.options, trainer)
             self._search, self._bound = self._search.resumed(self._setup), []

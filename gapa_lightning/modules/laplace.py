@@ -93,7 +93,7 @@ class LaplaceModule(FrozenBackboneModule):
                 self._built = fitted.approximation(self.network, self.options.output), fitted
             (approximation, fitted), mean = self._built, select_output(self.network(x), self.options.output)
             raw = approximation.variance(x.clone()).view(mean.shape)
-            return fitted.calibration.predict(fitted.layout, mean, raw, None)
+            return fitted.calibration.predict(fitted.layout, mean, raw)
 
     @property
     def _splitter(self) -> Splitter:

@@ -7,6 +7,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
+from gapa_lightning.calibration.bounds import BoundsOption, plain_bounds
 from gapa_lightning.calibration.noise import LawName
 from gapa_lightning.calibration.prediction import AnyPrediction
 from gapa_lightning.compat.lightning import callbacks_of, has_validation
@@ -44,6 +45,8 @@ class NNGPModule(PredictorModule):
             rows, or by the loss on "validation" rows.
         noise: With validation data, "learned" fits the size and shape of a regression's residuals.
             "gaussian" keeps the GP's own distribution.
+        bounds: `(low, high)` for regression targets, as in `gl.fit`. It needs validation data.
+        class_offsets: Also fit an offset for each class on the validation data, as in `gl.fit`.
         scaling: Standardise the "columns" of the inputs, each of their "rows", or "none". Regression
             targets are standardised with either. "auto" takes rows for images and columns for tables.
 
@@ -71,9 +74,12 @@ class NNGPModule(PredictorModule):
         table: bool = False,
         criterion: Literal["likelihood", "validation"] = "likelihood",
         noise: LawName = "learned",
+        bounds: BoundsOption = None,
+        class_offsets: bool = False,
         scaling: Literal["auto", "columns", "rows", "none"] = "auto",
     ) -> None:
         super().__init__()
+        bounds = plain_bounds(bounds)
         values = {"depth": depth, "weight_variance": weight_variance, "bias_variance": bias_variance}
         given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
         # It is not a module, so `.half()` and DDP's broadcast of buffers never reach its tensors.
@@ -83,6 +89,8 @@ class NNGPModule(PredictorModule):
             choose=[name for name in values if name not in given],
             criterion=criterion,
             noise=noise,
+            bounds=bounds,
+            class_offsets=class_offsets,
             scaling=scaling,
         )
         # Code is never stored.

@@ -1,5 +1,6 @@
 """The exact GP of an infinitely wide network."""
 
+import dataclasses
 import math
 import warnings
 from collections.abc import Collection
@@ -9,10 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gapa_lightning.calibration.bounds import BoundsOption, extent_of, plain_bounds
 from gapa_lightning.calibration.conformal import is_reserved
 from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS
 from gapa_lightning.calibration.noise import LAWS, LawName
+from gapa_lightning.calibration.overlap import check_overlap, row_hashes, smallest
 from gapa_lightning.calibration.prediction import AnyPrediction
+from gapa_lightning.calibration.tasks.base import Request
 from gapa_lightning.errors import GAPAError, GAPAWarning, check_choice, check_device
 from gapa_lightning.loading.ranks import Ranks, digest
 from gapa_lightning.nngp.fitted import Fitted, Settings, restored, stored
@@ -43,6 +47,8 @@ class NNGP:
             rows, or by the loss on "validation" rows.
         noise: With validation data, "learned" fits the size and shape of a regression's residuals.
             "gaussian" keeps the GP's own distribution.
+        bounds: `(low, high)` for regression targets, as in `gl.fit`. It needs validation data.
+        class_offsets: Also fit an offset for each class on the validation data, as in `gl.fit`.
         scaling: Standardise the "columns" of the inputs, each of their "rows", or "none". Regression
             targets are standardised with either. "auto" takes rows for images and columns for tables.
         sharded: Share the matrix between the ranks of `torch.distributed`. They must then all call `fit`
@@ -63,6 +69,10 @@ class NNGP:
         True
     """
 
+    # For a pickle of an earlier release.
+    bounds: BoundsOption = None
+    class_offsets = False
+
     def __init__(
         self,
         kernel: NNGPKernel | None = None,
@@ -71,6 +81,8 @@ class NNGP:
         choose: Collection[str] | None = None,
         criterion: Literal["likelihood", "validation"] = "likelihood",
         noise: LawName = "learned",
+        bounds: BoundsOption = None,
+        class_offsets: bool = False,
         scaling: Mode = "none",
         sharded: bool = False,
         progress: bool = True,
@@ -94,6 +106,7 @@ class NNGP:
         check_choice("scaling", scaling, get_args(Mode))
         self._kernel, self._noise_variance = NNGPKernel() if kernel is None else kernel, noise_variance
         self.criterion, self.noise, self.scaling = criterion, noise, scaling
+        self.bounds, self.class_offsets = plain_bounds(bounds), class_offsets
         self.sharded, self.progress = sharded, progress
         self._predictor: Predictor | None = None
 
@@ -115,9 +128,11 @@ class NNGP:
         check_memory(len(x), x.shape[1:].numel(), ranks.size, budget(ranks, x.device))
         scalers = Scalers.measure(x, y, self.scaling)
         inputs, targets = scalers.inputs(x), scalers.targets(y)
-        judge = None
+        judge, request = None, Request(self.noise, self.bounds, self.class_offsets)
+        scalers.layout.task.check_request(request, scalers.layout.channels)
         if validation is not None:
             open_rows = ~is_reserved(torch.arange(len(validation[0]), device=x.device))
+            open_rows &= ~scalers.targets(validation[1]).isnan().any(1)
             judge = scalers.inputs(validation[0])[open_rows], scalers.targets(validation[1])[open_rows]
         judge = judge if self.criterion == "validation" else None
         problem = Problem((inputs, targets), judge, scalers.classes is not None, self._noise_variance)
@@ -127,7 +142,14 @@ class NNGP:
         fitted = Fitted(Settings.of(gram.network, self._kernel.table), scalers, x.clone(), solution)
         predictor = Predictor(fitted, gram.network, gram, factor)
         if validation is not None:
-            predictor.calibrate(*validation, self.noise, ranks, self.progress)
+            hashes = [
+                row_hashes(torch.cat([scalers.inputs(a), scalers.targets(b)], 1))
+                for a, b in ((x, y), validation)
+            ]
+            check_overlap(smallest(hashes[:1]), hashes[1])
+            if scalers.classes is None and self.bounds is None:
+                request = dataclasses.replace(request, extent=extent_of(y.reshape(len(y), -1)))
+            predictor.calibrate(*validation, request, ranks, self.progress)
         if ranks.rank == 0:
             _report_doubts(fitted, targets, validation is not None and self.noise != "gaussian")
         self._predictor = predictor
@@ -151,6 +173,8 @@ class NNGP:
         if validation is None:
             if self.criterion == "validation":
                 raise GAPAError('There is no validation data to choose on. Add some, or use "likelihood".')
+            if self.class_offsets or self.bounds not in (None, (None, None)):
+                raise GAPAError("bounds and class_offsets are fitted on validation data. Add some.")
             return x, y, None
         if not isinstance(validation, tuple | list) or len(validation) != 2:
             raise GAPAError("validation is not a pair. Pass validation=(inputs, targets).")

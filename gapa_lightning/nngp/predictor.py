@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gapa_lightning.calibration.conformal import is_reserved
-from gapa_lightning.calibration.fitted import fit_calibration
+from gapa_lightning.calibration.fitting import fit_calibration
 from gapa_lightning.calibration.prediction import Prediction
-from gapa_lightning.calibration.tasks import ValidationRows
+from gapa_lightning.calibration.rows import ValidationRows
+from gapa_lightning.calibration.tasks.base import Request
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.loading.ranks import Ranks
+from gapa_lightning.loading.sampling import scramble
 from gapa_lightning.nngp.cholesky import Factor
 from gapa_lightning.nngp.fitted import Fitted
 from gapa_lightning.nngp.gram import Gram
@@ -64,14 +65,17 @@ class Predictor:
         own: Any = {"variance": plain.variance, "epistemic": raw} if layout.task.has_classes else {}
         return dataclasses.replace(prediction, **own)
 
-    def calibrate(self, x: Tensor, y: Tensor, noise: str, ranks: Ranks, progress: bool) -> None:
+    def calibrate(self, x: Tensor, y: Tensor, request: Request, ranks: Ranks, progress: bool) -> None:
         """On validation rows that every rank has."""
         scalers, plain = self.fitted.scalers, self.plain(self._scaled(x), ranks, progress)
         layout, own_noise = scalers.layout, max(self.fitted.solution.noise_variance, LEAST_VARIANCE)
         parts = (plain.mean, layout.targets(y, plain.mean), plain.epistemic, _distance(plain))
         output, target, raw, distance = (part.reshape(len(x), -1).cpu() for part in parts)
-        rows = ValidationRows(output, target, raw, distance, own_noise * scalers.target_scale.square().cpu())
-        calibration = fit_calibration(layout, rows, is_reserved(torch.arange(len(x))), noise).to(x.device)
+        noise, place = own_noise * scalers.target_scale.square().cpu(), torch.arange(len(x))
+        rows = ValidationRows(output, target, raw, place, distance, own_noise=noise)[
+            scramble(place).argsort()
+        ]
+        calibration = fit_calibration(layout, rows, request).to(x.device)
         self.fitted = dataclasses.replace(self.fitted, calibration=calibration)
 
     def serve(self, ranks: Ranks, progress: bool) -> bool:

@@ -97,26 +97,35 @@ def _moments(columns: Tensor, measured: bool) -> tuple[Tensor, Tensor]:
     return mean, std.where((columns != columns[0]).any(0), 1)
 
 
-def finite_rows(values: Any, what: str) -> Tensor:
-    """A tensor or array with a row for each example."""
+def finite_rows(values: Any, what: str, gaps: bool = False) -> Tensor:
+    """A tensor or array with a row for each example. With `gaps` it may hold NaN."""
     try:
         values = values if torch.is_tensor(values) else torch.from_numpy(np.require(values, None, ["C", "W"]))
     except (TypeError, ValueError) as error:
         raise GAPAError(f"The {what} are not an array of numbers. Pass a tensor or a numpy array.") from error
     if values.ndim == 0:
         raise GAPAError(f"The {what} are a single number. Pass an array with a row for each example.")
-    if not (finite := values.isfinite()).all():
+    if not (finite := ~values.isinf() if gaps else values.isfinite()).all():
         row = int((~finite).reshape(len(values), -1).any(1).nonzero()[0])
         raise GAPAError(
-            f"The {what} hold NaN or infinity in row {row}, counting from 0. Remove or fill those values."
+            f"The {what} hold {'' if gaps else 'NaN or '}infinity in row {row}, counting from 0. "
+            "Remove or fill those values."
         )
     return values.detach()
 
 
 def finite_pair(x: Any, y: Any, what: str, fewest: int) -> tuple[Tensor, Tensor]:
-    x, y = finite_rows(x, f"{what} inputs"), finite_rows(y, f"{what} targets")
+    """NaN marks a missing target. Rows with no target at all are left out."""
+    x, y = finite_rows(x, f"{what} inputs"), finite_rows(y, f"{what} targets", gaps=True)
     if len(x) != len(y):
         raise GAPAError(f"There are {len(x)} {what} inputs but {len(y)} targets. Give one for each row.")
+    if (gaps := y.isnan().reshape(len(y), y.shape[1:].numel())).any():
+        x, y = x[~gaps.all(1).to(x.device)], y[~gaps.all(1)]
+    if what == "training" and y.isnan().any():
+        raise GAPAError(
+            "Some training rows have NaN for only some of their targets, and the outputs of an NNGP share "
+            "one kernel matrix. Fit a GP for each output, or leave those rows out."
+        )
     if len(x) < fewest:
         raise GAPAError(f"There are {len(x)} {what} rows. Supply at least {fewest}.")
     return x, y.to(x.device)

@@ -45,17 +45,17 @@ def _regression(prediction: RegressionPrediction, target: Tensor) -> dict[str, T
     target = aligned(target, prediction.mean.shape)
     lower, upper = prediction.interval(LEVEL)
     columns = {"target": target, "mean": prediction.mean, "std": prediction.std, "doubt": prediction.std}
-    columns |= {"lower": lower, "upper": upper, "needed": (2 * prediction.cdf(target) - 1).abs()}
+    columns |= {"lower": lower, "upper": upper, "needed": prediction._needed(target)}
+    if prediction._step is not None:
+        columns["step"] = prediction._step.expand_as(target)
     if prediction._constant is not None:
-        columns["needed_constant"] = (2 * prediction.baseline.cdf(target) - 1).abs()
+        columns["needed_constant"] = prediction.baseline._needed(target)
     return columns
 
 
 def _classes(prediction: ClassPrediction, target: Tensor) -> dict[str, Tensor]:
     axis = prediction._class_axis or -1
-    logits = prediction._logits
-    chosen = logits > 0 if prediction._class_axis is None else logits.argmax(axis)
-    columns = {"target": prediction._labels(target).squeeze(axis), "chosen": chosen}
+    columns = {"target": prediction._labels(target).squeeze(axis), "chosen": prediction._chosen}
     if prediction._temperature is None:
         return columns
     columns["confidence"] = prediction._log_probs.amax(axis).exp()

@@ -11,7 +11,7 @@ from gapa_lightning.tables.columns import Column
 from gapa_lightning.tables.datasets import Context
 from gapa_lightning.tables.summary import shown_value
 
-MOST_GROUPS = 8
+MOST_GROUPS, MOST_STEPS = 8, 24
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Grouping:
 
     name: str
     groups: pd.DataFrame
+    # Whether it is by one of the user's columns.
+    by_column: bool = False
 
     @property
     def chances(self) -> np.ndarray:
@@ -33,20 +35,24 @@ def groupings(table: pd.DataFrame, context: Context | None) -> list[Grouping]:
         return []
     labels = {}
     if "mean" in table:
-        labels["predicted value"] = _quarters(table["mean"].to_numpy(), Column("", "number"))
+        labels["predicted value"] = _ranges(table["mean"].to_numpy(), Column("", "number"), 5)
+        if (steps := table["step"] if "step" in table else table["place"]).nunique() > 1:
+            name = "step" if "step" in table else "output"
+            labels[name] = _ranges(steps.to_numpy() + 1.0, Column("", "number"), MOST_STEPS, each=True)
     else:
         classes = context.encoding.classes if context else None
         labels["true class"] = _categories(table["target"].to_numpy().astype(int), classes)
     if "novelty" in table:
-        labels["novelty"] = _quarters(table["novelty"].to_numpy().round(2), Column("", "number"))
+        labels["novelty"] = _ranges(table["novelty"].to_numpy().round(2), Column("", "number"))
     found = [Grouping(name, group_coverage(table, groups)) for name, groups in labels.items()]
     for column, values in zip(context.encoding.inputs, context.values, strict=True) if context else ():
         values = values[table["example"]]
         groups = (
-            _categories(values, column.spellings) if column.kind == "category" else _quarters(values, column)
+            _categories(values, column.spellings) if column.kind == "category" else _ranges(values, column)
         )
-        found.append(Grouping(column.title, group_coverage(table, groups)))
-    return sorted((g for g in found if len(g.groups) > 1), key=lambda grouping: grouping.chances.min())
+        found.append(Grouping(column.title, group_coverage(table, groups), True))
+    found = [grouping for grouping in found if len(grouping.groups) > 1]
+    return sorted(found, key=lambda grouping: grouping.chances.min())
 
 
 def _categories(codes: np.ndarray, names: list[str] | None) -> pd.Categorical:
@@ -56,10 +62,14 @@ def _categories(codes: np.ndarray, names: list[str] | None) -> pd.Categorical:
     return _labelled(pd.Index(largest).get_indexer(pd.Index(codes)), labels, "(others)")
 
 
-def _quarters(values: np.ndarray, column: Column) -> pd.Categorical:
+def _ranges(values: np.ndarray, column: Column, most: int = 4, each: bool = False) -> pd.Categorical:
+    """With `each`, so few distinct values get a group each."""
     known, codes, labels = ~np.isnan(values), np.full(len(values), -1), []
     if known.any():
-        codes[known] = np.unique(equal_bins(pd.Series(values[known]), 4), return_inverse=True)[1]
+        few = each and len(np.unique(values)) <= most
+        codes[known] = np.unique(
+            values if few else equal_bins(pd.Series(values[known]), most), return_inverse=True
+        )[1]
     for code in range(codes.max() + 1):
         ends = values[codes == code].min(), values[codes == code].max()
         labels.append(" to ".join(dict.fromkeys(_short(column, end) for end in ends)))

@@ -40,7 +40,7 @@ PLOTS: list[tuple[str, str, Callable[..., None], str]] = [
     ),
     ("novelty", "Novelty", checks.draw_novelty, "At the right, rows unlike the training data."),
 ]
-SHOWN_GROUPINGS, SHOWN_COLUMNS = 6, 30
+SHOWN_GROUPINGS, SHOWN_COLUMNS = 4, 30
 
 
 @dataclass(frozen=True)
@@ -120,9 +120,11 @@ class Page:
             text = f"The root mean square error is {_figure(error)}; the targets vary by {_figure(spread)}."
             findings.append(Finding("note", text))
         plots = [_picture(title, text, draw, table) for needs, title, draw, text in PLOTS if needs in table]
+        columns = [grouping.name for grouping in found if grouping.by_column][:SHOWN_GROUPINGS]
         groups = [
             _picture(g.name, "", checks.draw_group_coverage, g.groups, 0.8 + 0.24 * len(g.groups))
-            for g in found[:SHOWN_GROUPINGS]
+            for g in found
+            if not g.by_column or g.name in columns
         ]
         listed = self._listed(least_certain[least_certain["output"] == output])
         return Section(name, findings, plots, groups, listed)

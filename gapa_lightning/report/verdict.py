@@ -104,7 +104,7 @@ def _reliability(table: pd.DataFrame, examples: int, set_aside: float) -> Findin
 
 
 def _shortfall(text: str, size: float) -> Finding:
-    remedy = "Fit again with more validation rows, like those that you want to predict."
+    remedy = "Recalibrate, or fit again, with more labelled rows like those that you want to predict."
     return Finding("bad" if size > GRAVE else "caution", f"{text} That is too few. {remedy}")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 MOVED = {
     "callbacks.handoff": {"Handoff": "callbacks.spawn:SpawnResult"},
     "conformal": {"Conformal": "calibration.conformal:Conformal"},
-    "noise": {"NoiseLaw": "calibration.noise:GaussianMixture"},
+    "noise": {"NoiseLaw": "calibration.noise.mixture:GaussianMixture"},
     "prediction": {name: f":{name}" for name in ("Prediction", "RegressionPrediction", "ClassPrediction")},
     "datamodules.table.module": {"TableDataModule": "datamodules:TableDataModule"},
     "gapa.calibration": {"Calibration": "gapa.posterior:FittedGAPA", "Posterior": "gapa.posterior:Posterior"},

@@ -6,6 +6,7 @@ A record is not a module, so `.half()`, autocast and DDP's buffer broadcast neve
 import dataclasses
 import types
 import typing
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import torch
@@ -48,8 +49,16 @@ class Record:
 
     def to(self, device: torch.device | str) -> Self:
         """A copy whose tensors are on `device`."""
+        return self._map(lambda tensor: tensor.to(device))
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """A copy with `change` applied to each of its tensors."""
+
+        def changed(value: Any) -> Any:
+            return value._map(change) if isinstance(value, Record) else change(value)
+
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return type(self)(**pytree.tree_map_only((Tensor, Record), lambda value: value.to(device), values))
+        return type(self)(**pytree.tree_map_only((Tensor, Record), changed, values))
 
 
 def _plain(value: Tensor | Record) -> Any:

@@ -15,23 +15,42 @@ class Schema:
         self.fields = {key: key for key in [*keys.split(), *self.added]} | renamed
 
 
+def _absent(keys: str) -> dict[str, Any]:
+    return dict.fromkeys(keys.split())
+
+
 _PREDICTION = "mean variance epistemic _novelty _conformal _constant"
 _WEIGHTS: dict[str, Any] = {"propagated": "raw_weight", "joint": "distance_weight"}
 SCHEMAS = {
     # The calibration, which all methods share. A noise law is stored with one more key, "law", its name.
-    "calibration": Schema("constant baseline familiarity noise conformal", **_WEIGHTS),
+    "calibration": Schema(
+        "constant baseline familiarity noise conformal",
+        added=_absent("bounds copula offsets class_scores"),
+        **_WEIGHTS,
+    ),
     "layout": Schema("ndim channel_shape positional", task="task_name", added={"link": None}),
     "familiarity": Schema("ranked lengthscale edge reach"),
     "conformal": Schema("scores fewest"),
     "gaussian": Schema(),
     "gaussian mixture": Schema("weights means scales"),
-    "prediction": Schema(_PREDICTION),
-    "regression prediction": Schema(f"{_PREDICTION} _noise _positional"),
-    "class prediction": Schema(f"{_PREDICTION} _temperature _class_axis", added={"_link": None}),
+    "learned noise": Schema("ranks log_slopes trend bias step_sizes network"),
+    "rank scale": Schema("starts paces rises lowest"),
+    "law network": Schema("ranks features channels outputs constant"),
+    "bounds": Schema("low high inferred"),
+    "copula": Schema("shape loadings largest conformal"),
+    "class scores": Schema("scores counts"),
+    "prediction": Schema(_PREDICTION, added=_absent("_distance")),
+    "regression prediction": Schema(
+        f"{_PREDICTION} _noise _positional",
+        added=_absent("_distance _slopes _shift _bias _bounds _copula _step"),
+    ),
+    "class prediction": Schema(
+        f"{_PREDICTION} _temperature _class_axis", added=_absent("_distance _link _offsets _class_scores")
+    ),
     # GAPA. The search's parameters are `log_weights`, and `sites.N.` with `factor`, `stretch`, `log_signal`.
     "gapa": Schema("posterior", head="calibration"),
     "search": Schema("free parameters best misses", head="calibration"),
-    "posterior": Schema("plan gps stored"),
+    "posterior": Schema("plan gps stored", added=_absent("extent")),
     "plan": Schema(
         "sites joint_site joint_sequence output layout",
         added={"call": None, "output_size": 1.0, "unsaved": None},

@@ -24,7 +24,7 @@ def check_independence(
         return network.select(tracer.run(network.callee, inputs.map(torch.clone)))
 
     output = run(inputs)
-    tolerance = max(1e-4, 4 * torch.finfo(output.dtype).eps) * output.abs().amax(0).float()
+    tolerance = max(1e-4, 4 * torch.finfo(output.dtype).eps) * output.abs().nan_to_num(0, 0).amax(0).float()
     tolerance = tolerance + 16 * torch.finfo(output.dtype).eps * tolerance.max()
     if ((run(inputs) - output).abs() > tolerance).any():
         raise GAPAError(

@@ -81,7 +81,7 @@ def test_what_can_be_known_fails_before_the_first_step(data):
         ("is not in the model", Regressor(), train, val, {"layers": ["nett.1"]}),
         ("validation inputs hold NaN", Regressor(), train, loader(holed, y), {}),
         ("training inputs hold NaN", Regressor(), loader(holed, y, shuffle=True), val, {}),
-        ("training targets hold NaN", Regressor(), loader(x, holed[:, :1]), val, {}),
+        ("training targets hold infinity", Regressor(), loader(x, y / 0), val, {}),
         ("targets have shape", Regressor(), train, loader(x, x), {}),
         ("monitors a score", Regressor(), train, val, {"weights": "best"}),
     ]
@@ -95,10 +95,10 @@ def test_what_can_be_known_fails_before_the_first_step(data):
 def test_the_trained_weights_are_on_disk_when_calibration_fails(data):
     class Spoiler(Regressor):
         def on_train_end(self):
-            data[1].dataset.tensors[1][5] = torch.nan
+            data[1].dataset.tensors[1][5] = torch.inf
 
     module = Spoiler()
-    with pytest.raises(gl.GAPAError, match="targets hold NaN") as caught:
+    with pytest.raises(gl.GAPAError, match="targets hold infinity") as caught:
         trainer(callbacks=[gl.GAPACallback()], enable_checkpointing=False).fit(module, *data)
     (rescue,) = Path().glob("*.ckpt")
     assert rescue.name in caught.value.__notes__[0]

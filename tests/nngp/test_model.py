@@ -214,8 +214,8 @@ def test_an_activation_of_the_users_must_be_passed_again():
         (lambda x, y: gl.NNGP()(x), "not fitted"),
         (lambda x, y: gl.NNGP().fit(x, y[1:]), "20 training inputs but 19 targets"),
         (
-            lambda x, y: gl.NNGP().fit(x, y.index_fill(0, torch.tensor(3), math.nan)),
-            "targets hold NaN.*row 3",
+            lambda x, y: gl.NNGP().fit(x, y.index_fill(0, torch.tensor(3), math.inf)),
+            "targets hold infinity in row 3",
         ),
         (lambda x, y: gl.NNGP().fit(x, 100 * torch.arange(20)), "convert the targets to floats"),
         (lambda x, y: gl.NNGP().fit(x, y, (x[:3], y[:3])), "3 validation rows"),

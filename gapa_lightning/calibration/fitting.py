@@ -1,0 +1,98 @@
+"""Fitting a calibration on validation rows, or repairing one."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.calibration.bounds import extent_of
+from gapa_lightning.calibration.checks import check_channels
+from gapa_lightning.calibration.conformal import Conformal
+from gapa_lightning.calibration.copula import Copula
+from gapa_lightning.calibration.familiarity import Familiarity
+from gapa_lightning.calibration.fitted import FLOOR, Calibration
+from gapa_lightning.calibration.layout import OutputLayout
+from gapa_lightning.calibration.prediction import AnyPrediction
+from gapa_lightning.calibration.rows import ValidationRows
+from gapa_lightning.calibration.tasks.base import Request, Task
+
+
+@torch.inference_mode(False)
+def fit_calibration(
+    layout: OutputLayout,
+    rows: ValidationRows,
+    request: Request,
+    spread: float | None = None,
+    examples: ValidationRows | None = None,
+) -> Calibration:
+    """Fit θ and the noise law, then score the reserved rows for conformal prediction.
+
+    Args:
+        spread: The size of the training data in the distance's units. Given, the distance adds variance.
+        examples: Whole examples in the output's shape, where `rows` are positions and they have one shape.
+    """
+    task, shape = layout.task, layout.channel_shape
+    task.check_request(request, layout.channels)
+    screened = task.screened(rows, warn=not request.quiet)
+    if not task.has_classes:
+        others = [] if request.extent is None else [request.extent]
+        request = replace(request, extent=extent_of(screened.target, *others))
+    if request.earlier is not None:
+        earlier = request.earlier.to("cpu").reshaped([layout.channels], not task.has_classes)
+        request = replace(request, earlier=earlier)
+    fitted, reserved = _fit(task, screened[~rows.reserved], request, spread), rows[rows.reserved]
+    prediction = _predicted(fitted, OutputLayout(layout.task_name, 2, [layout.channels], False), reserved)
+    scores = prediction._nonconformity(reserved.target)
+    conformal = Conformal.from_scores(scores.reshape(-1, *shape) if scores.ndim > 1 else scores)
+    own = task.from_reserved(prediction, reserved.target, shape)
+    fitted = replace(fitted.reshaped(shape, not task.has_classes), conformal=conformal, **own)
+    if task.has_classes or not (layout.positional or layout.channels > 1):
+        return fitted
+    if not layout.positional:
+        parts = {name: getattr(screened, name).reshape(-1, *shape) for name in ("output", "target", "raw")}
+        examples = replace(screened, **parts)
+    if examples is None:
+        return replace(fitted, copula=Copula([]))
+    return replace(
+        fitted,
+        copula=Copula.fit(_predicted(fitted, layout, examples)._score(examples.target), examples.reserved),
+    )
+
+
+def _fit(task: Task, rows: ValidationRows, request: Request, spread: float | None) -> Calibration:
+    check_channels(rows)
+    terms, baseline, familiarity = _terms(task, rows), task.fit_baseline(rows), None
+    floor = torch.zeros_like(terms[0])
+    if rows.distance is not None:
+        familiarity = Familiarity.from_distances(rows.distance[:, 0], spread)
+        if request.earlier is not None and request.earlier.familiarity is not None:
+            # Rows that now have labels need no floor, though they stay as novel as they were.
+            earlier = request.earlier.familiarity
+            familiarity = replace(earlier, edge=max(earlier.edge, familiarity.edge))
+        if familiarity.lengthscale:
+            terms.append(familiarity.variance(rows.distance).double().expand_as(floor))
+            floor = floor + FLOOR * familiarity.floor(rows.distance)
+    theta, own = task.fit(rows, torch.stack(terms), floor * baseline, request)
+    return Calibration(
+        theta[0], theta[1], theta[2] if len(theta) > 2 else 0 * baseline, baseline, familiarity, **own
+    )
+
+
+def _predicted(fitted: Calibration, layout: OutputLayout, rows: ValidationRows) -> AnyPrediction:
+    distance = None if rows.distance is None else rows.distance[:, 0]
+    return fitted.predict(
+        layout, rows.output.double(), rows.raw.double(), distance, rows.features, rows.position
+    )
+
+
+def validation_nll(task: Task, rows: ValidationRows, robust: bool = False) -> Tensor:
+    """The loss of each row once θ₁ and θ₂ are fitted to them all. Methods tune their raw variance by it."""
+    rows = task.screened(rows)
+    terms = torch.stack(_terms(task, rows))
+    constant, weight = task.fit_weights(rows, terms, torch.zeros_like(terms[0]), robust)
+    return task.nll(rows.output.double(), rows.target, constant + weight * rows.raw, robust).mean(1).float()
+
+
+def _terms(task: Task, rows: ValidationRows) -> list[Tensor]:
+    raw = task.pooled(rows.raw.double())
+    return [torch.ones_like(raw), raw]

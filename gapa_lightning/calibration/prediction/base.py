@@ -1,0 +1,123 @@
+"""What all predictions share."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import field
+from typing import Any, ClassVar, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gapa_lightning.calibration.conformal import Conformal
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.storage.records import Record
+
+NEEDS_VALIDATION = "Fit again with validation data."
+NEEDS_REPAIR = (
+    "This calibration is from an earlier release. Renew it with gapa.recalibrate(val_loader), or fit again."
+)
+
+
+class Prediction(Record, schema="prediction"):
+    """A batch of predictions, and the base of `RegressionPrediction` and `ClassPrediction`.
+
+    `prediction[rows]` selects examples with a slice, a mask or indices. `.to(device)` moves them.
+
+    Args:
+        mean: The model's output, `(batch, ...)`. For a classifier, its logits or its own probabilities.
+        variance: The variance of a new observation, shaped like `mean`. For a classifier, that of the logits.
+        epistemic: The part of `variance` that comes from the GPs, shaped like `mean`.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> x = torch.randn(400, 2)
+        >>> y = x[:, 0] + 0.1 * torch.randn(400)
+        >>> gp = gl.NNGP(gl.NNGPKernel()).fit(x[:100], y[:100], validation=(x[100:300], y[100:300]))
+        >>> prediction, target = gp(x[300:]), y[300:]
+        >>> isinstance(prediction, gl.Prediction)
+        True
+        >>> prediction[prediction.novelty.argsort()[-3:]].mean.shape  # the three most unfamiliar rows
+        torch.Size([3])
+    """
+
+    mean: Tensor
+    variance: Tensor
+    epistemic: Tensor
+    _novelty: Tensor | None = field(default=None, repr=False, kw_only=True)
+    _distance: Tensor | None = field(default=None, repr=False, kw_only=True)
+    _conformal: Conformal | None = field(default=None, repr=False, kw_only=True)
+    # The baseline's one fitted figure for each output: a variance, or a temperature.
+    _constant: Tensor | None = field(default=None, repr=False, kw_only=True)
+
+    _per_example: ClassVar[tuple[str, ...]] = ("mean", "variance", "epistemic", "_novelty", "_distance")
+
+    @property
+    def novelty(self) -> Tensor:
+        """For each example, the share of validation inputs that lie closer to the training data, `(batch,)`.
+
+        It is spread evenly from 0 to 1 for familiar inputs, and is near 1 for unfamiliar ones.
+        """
+        return _measured("novelty", self._novelty)
+
+    @property
+    def distance(self) -> Tensor:
+        """The distance from the training data that `novelty` ranks, `(batch,)`.
+
+        It keeps growing where `novelty` has reached 1, so it orders unfamiliar inputs. Its units are those of
+        one calibration.
+        """
+        return _measured("distance", self._distance)
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        values: dict[str, Any] = {name: getattr(self, name) for name in self._per_example}
+        return dataclasses.replace(self, **{name: v[rows] for name, v in values.items() if v is not None})
+
+    def _nonconformity(self, y: Tensor) -> Tensor:
+        """The conformal score: larger for a worse prediction."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _joined(parts: Sequence["Prediction"]) -> Any:
+        """All examples of several batches. Those with fewer positions are filled up with NaN."""
+        values: dict[str, Any] = {}
+        for name in parts[0]._per_example:
+            if getattr(parts[0], name) is not None:
+                # A model's own squeeze() takes the batch axis from a batch of one.
+                least = 2 if name == "_slopes" else 1
+                values[name] = _padded_cat([getattr(part, name) for part in parts], least)
+        return dataclasses.replace(parts[0], **values)
+
+    def _exported(self, level: float) -> dict[str, Tensor]:
+        return {"mean": self.mean, "variance": self.variance}
+
+    def _threshold(self, level: float) -> Tensor:
+        if self._conformal is None:
+            raise GAPAError(f"Conformal prediction was not fitted. {NEEDS_VALIDATION}")
+        return self._conformal.threshold(level)
+
+    def _fitted_constant(self) -> Tensor:
+        if self._constant is None:
+            raise GAPAError(f"The baseline was not fitted. {NEEDS_VALIDATION}")
+        return self._constant.to(self.variance.dtype)
+
+
+def _measured(name: str, values: Tensor | None) -> Tensor:
+    if values is None:
+        raise GAPAError(
+            f"{name} was not fitted. It needs GAPA with joint=True, or an NNGP with validation data. "
+            "LaplaceModule has none."
+        )
+    return values
+
+
+def _padded_cat(tensors: list[Tensor], least_axes: int) -> Tensor:
+    ndim = max(least_axes, *(tensor.ndim for tensor in tensors))
+    tensors = [tensor.reshape(*[1] * (ndim - tensor.ndim), *tensor.shape) for tensor in tensors]
+    sizes = [max(tensor.shape[axis] for tensor in tensors) for axis in range(ndim)]
+    pads = [[n for axis in range(ndim - 1, 0, -1) for n in (0, sizes[axis] - t.shape[axis])] for t in tensors]
+    return torch.cat(
+        [F.pad(t, pad, value=math.nan) if any(pad) else t for t, pad in zip(tensors, pads, strict=True)]
+    )

@@ -1,0 +1,41 @@
+"""A network whose output is its first input, so that tests can state the true noise exactly."""
+
+import torch
+from torch import nn
+
+import gapa_lightning as gl
+
+
+class Known(nn.Module):
+    def __init__(self, *shape):
+        super().__init__()
+        self.shape, self.hidden, self.head = shape or (1,), nn.Linear(3, 8), nn.Linear(8, (shape or (1,))[-1])
+
+    def forward(self, x):
+        hidden = self.hidden(x).tanh()
+        for size in reversed(self.shape[:-1]):
+            hidden = hidden[:, None].expand(-1, size, *hidden.shape[1:])
+        return 1e-3 * self.head(hidden) + x[:, 0].view(-1, *[1] * len(self.shape))
+
+
+def rows(truth, count):
+    x = torch.randn(count, 3)
+    return x, truth(x)
+
+
+def fitted(truth, count, *shape, **options):
+    return gl.fit(Known(*shape), [rows(truth, 300)], [rows(truth, count)], stored_vectors=50, **options)
+
+
+def covered(prediction, y, level=0.9, **options):
+    lower, upper = prediction.interval(level, **options)
+    return ((lower <= y) & (y <= upper)).float()
+
+
+def width(prediction, **options):
+    lower, upper = prediction.interval(0.9, **options)
+    return float((upper - lower).mean())
+
+
+def plain(x):
+    return x[:, :1] + 0.3 * torch.randn(len(x), 1)
