@@ -95,10 +95,10 @@ def test_what_can_be_known_fails_before_the_first_step(data):
 def test_the_trained_weights_are_on_disk_when_calibration_fails(data):
     class Spoiler(Regressor):
         def on_train_end(self):
-            data[1].dataset.tensors[1][5] = torch.inf
+            data[1].dataset.tensors[0][5] = torch.nan
 
     module = Spoiler()
-    with pytest.raises(gl.GAPAError, match="targets hold infinity") as caught:
+    with pytest.raises(gl.GAPAError, match="inputs hold NaN") as caught:
         trainer(callbacks=[gl.GAPACallback()], enable_checkpointing=False).fit(module, *data)
     (rescue,) = Path().glob("*.ckpt")
     assert rescue.name in caught.value.__notes__[0]

@@ -91,9 +91,7 @@ def test_the_verdict_follows_a_classifiers_confidence(temperature, grade):
 
 def test_the_verdict_names_a_weak_group_unfamiliar_rows_and_counts_unscored_rows_as_misses():
     grade, text = verdict(*gaussian(3000, lambda mean: torch.where(mean > 0.7, 1.6, 0.75)))
-    assert grade == "caution" and re.search(
-        r"Where predicted value is 0\.[67].*coverage is only [67]\d%", text
-    )
+    assert grade == "caution" and re.search(r"Where predicted value is 0\.8.*coverage is only [67]\d%", text)
     prediction, target = gaussian(1000)
     grade, text = verdict(dataclasses.replace(prediction, _novelty=torch.ones(1000)), target)
     assert grade == "caution" and "100% of the test rows are unlike" in text

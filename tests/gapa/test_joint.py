@@ -59,5 +59,5 @@ def test_the_distance_is_to_the_nearest_centre_and_centres_cover_better_than_row
     stored = store_vectors(sample, 40, classifier)
     points, rows = (stored.embedding(h) - stored.centre for h in (fresh, sample[:40]))
     nearest = torch.cdist(points.double(), stored.vectors.double()).amin(1).float()
-    torch.testing.assert_close(stored.distance(fresh), nearest.clamp_min(1e-5), rtol=1e-3, atol=1e-4)
+    torch.testing.assert_close(stored.distance(points), nearest.clamp_min(1e-5), rtol=1e-3, atol=1e-4)
     assert nearest.square().mean() < 0.85 * torch.cdist(points, rows).amin(1).square().mean()

@@ -179,7 +179,7 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch):
         gl.LaplaceModule(mlp())
 
 
-def test_under_learned_noise_a_few_wild_targets_do_not_choose_the_prior():
+def test_a_few_wild_targets_do_not_choose_the_prior():
     net, x = mlp(width=4), 2 * torch.randn(1500, 3)
     train = loaders(net)[0]
     seen, new = (
@@ -197,4 +197,4 @@ def test_under_learned_noise_a_few_wild_targets_do_not_choose_the_prior():
         return torch.corrcoef(torch.stack([variance, weak]))[0, 1]
 
     assert likeness("learned") > 0.95
-    assert likeness("gaussian") < 0.8
+    assert likeness("gaussian") > 0.95

@@ -145,7 +145,7 @@ def test_a_classifier_for_a_rare_class_that_was_trained_with_weights_draws_none(
     net[4].bias.data -= net(x).median().detach()
     y = (net(x) > 0) & (torch.rand(3000, 1) < 0.1)
     with warnings.catch_warnings(record=True) as caught:
-        gl.fit(net, loader(x[:200], y[:200]), loader(x[200:], y[200:]))
+        gl.fit(net, loader(x[:200], y[:200]), loader(x[200:], y[200:]), class_offsets=True)
     assert not caught
 
 

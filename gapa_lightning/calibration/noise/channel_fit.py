@@ -30,7 +30,7 @@ UNSEEN_GROWTH, GAUSSIAN_REACH = 1.4, 3.0
 # A law fitted to n rows is widened by this over n for each of its parts, since those are uncertain too.
 WIDENING = 2.0
 # A first law's variance is held to about this many times that of its rows.
-MOST_VARIANCE = 2.0
+MOST_VARIANCE = 1.15
 # Log slopes stay this close to their start, so that no law collapses onto repeated values.
 LIMIT = 12.0
 

@@ -34,7 +34,7 @@ class Distribution:
 
     def central(self, score: float) -> tuple[Tensor, Tensor]:
         """The points of the scores `-score` and `score`."""
-        end = torch.tensor(score, dtype=torch.float64, device="cpu")
+        end = torch.full((), score, dtype=torch.float64, device="cpu")
         return self.at(-end), self.at(end)
 
 

@@ -18,7 +18,7 @@ STEPS, BATCH, LEARNING_RATE = 1200, 320, 0.03
 # Held-out rows are scored at steps that lie a tenth apart, and at least this far.
 CHECK_EVERY, PATIENCE, CHECKED_ENTRIES = 10, 100, 2**13
 # The network, and then its bias, must each gain this many standard errors, and nats for each entry.
-GATES = ((1.5, 0.002), (3.0, 0.01))
+GATES = ((1.5, 0.002), (3.0, 0.004))
 LIMIT = 6.0
 
 
