@@ -19,6 +19,7 @@ from benchmarks.rivals import REGRESSION_ONLY, rivals
 from benchmarks.sets import SETS, trained
 from benchmarks.timing import measured
 from gapa_lightning.calibration.conformal import is_reserved
+from gapa_lightning.calibration.fitted import Measurement
 from gapa_lightning.calibration.fitting import fit_calibration
 from gapa_lightning.calibration.layout import OutputLayout
 from gapa_lightning.calibration.rows import ValidationRows
@@ -43,7 +44,9 @@ def scores(fitted, splits, task):
     def predict(calibration, layout, split):
         rows = measure_rows(fitted, *splits[split])
         distance = None if rows.distance is None else rows.distance[:, 0]
-        return calibration.predict(layout, rows.output, rows.raw, distance, rows.features), splits[split][1]
+        return calibration.predict(
+            layout, rows.output, Measurement(rows.raw, distance, rows.features)
+        ), splits[split][1]
 
     for law in ("gaussian", "learned") if task == "regression" else ("gaussian",):
         if fitted.tune:

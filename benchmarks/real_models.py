@@ -17,7 +17,7 @@ from transformers import AutoModelForImageClassification, AutoModelForSequenceCl
 import gapa_lightning as gl
 from benchmarks.timing import relative_times
 from gapa_lightning.gapa.plan import trace
-from gapa_lightning.gapa.propagation import sketched_variance
+from gapa_lightning.gapa.sketch_check import sketch_error
 from gapa_lightning.loading.unpacking import Inputs
 from gapa_lightning.tracing.borrowing import borrowed
 from gapa_lightning.tracing.outputs import select_output
@@ -33,20 +33,10 @@ def labelled(model, inputs):
     return {**inputs, "labels": labels}
 
 
-def sketch_error(gapa, inputs, outputs=24):
-    """The wide path's median error in standard deviation, against backward passes for some outputs."""
-    posterior, errors = gapa._fitted.posterior, []
-    sites = posterior.plan.sites
+def error_of_sketch(gapa, inputs):
+    posterior = gapa._fitted.posterior
     with borrowed(gapa.model) as names:
-        seen = trace(gapa._network, names, posterior.plan, Inputs((), inputs))
-        variances = [table(seen.pre(site)) for table, site in zip(posterior.tables, sites, strict=True)]
-        sketched = sketched_variance(seen, sites, variances).flatten(1)
-        for index in torch.randperm(sketched.shape[1])[:outputs]:
-            unit = torch.zeros_like(sketched).index_fill_(1, index, 1).view(seen.output.shape)
-            parts = zip(seen.pull_back(sites, unit), variances, strict=True)
-            exact = sum((g.square() * v).flatten(1).sum(1) for g, v in parts)
-            errors.append(((sketched[:, index] / exact).sqrt() - 1).abs())
-    return float(torch.cat(errors).median())
+        return sketch_error(posterior, trace(gapa._network, names, posterior.plan, Inputs((), inputs)), 24)
 
 
 def report(name, model, make, batches, alone):
@@ -54,7 +44,9 @@ def report(name, model, make, batches, alone):
     train, val = ([labelled(model.eval(), make()) for _ in range(count)] for count in batches)
     gapa, inputs = gl.fit(model, train, val), make()
     prediction, single = gapa(**inputs), gapa(**alone(inputs))
-    passes, seconds = relative_times({"": lambda: logits(model, inputs), "gapa": lambda: gapa(**inputs)}, 5)
+    passes, seconds = relative_times(
+        {"": lambda: logits(model, inputs), "gapa": lambda: gapa(**inputs).probs}, 5
+    )
     plan = gapa._fitted.posterior.plan
     print(f"\n{name}: {len(plan.sites)} sites, variance of shape {tuple(prediction.variance.shape)}")
     print(f"  mean equal bit for bit: {torch.equal(prediction.mean, logits(model, inputs))}")
@@ -62,7 +54,7 @@ def report(name, model, make, batches, alone):
     print(f"  variance alone against in its batch: {change:.1e}")
     print(f"  {passes['gapa']:.2f} forward passes of {seconds * 1000:.0f} ms")
     if plan.layout.wide:
-        print(f"  median error in standard deviation: {sketch_error(gapa, inputs):.1%}", flush=True)
+        print(f"  median error in standard deviation: {error_of_sketch(gapa, inputs):.1%}", flush=True)
 
 
 def images(rows, size):

@@ -73,7 +73,7 @@ def gapa(model, data, task, **options):
     def measure(x):
         with borrowed(model) as names:
             seen = trace(fitted._network, names, posterior.plan, Inputs((x,)))
-            return seen.output.detach(), *posterior.measure(seen)
+            return seen.output.detach(), *posterior.measure(seen)[:3]
 
     return Fitted(fitted, measure, spread=posterior.stored and posterior.stored.spread)
 

@@ -110,7 +110,7 @@ def traced(gapa, *args, **kwargs):
 def propagated(gapa, *args, **kwargs):
     """`V`, before the weights θ."""
     with borrowed(gapa.model):
-        return gapa._fitted.posterior.measure(traced(gapa, *args, **kwargs))[0]
+        return gapa._fitted.posterior.measure(traced(gapa, *args, **kwargs), pooled=False).raw
 
 
 def neuron_variances(gps, h):

@@ -261,3 +261,29 @@ def test_a_network_that_ignores_its_input_gets_the_constant(method, task):
     )(x)
     assert prediction.epistemic.max() == 0
     assert NLL()(prediction, y) <= NLL()(prediction.baseline, y) + 1e-4
+
+
+@pytest.mark.parametrize("change", ["hook", "global hook", "forward", "layer"])
+def test_what_changes_a_layers_result_after_the_fit_is_not_skipped(change, request):
+    net = mlp()
+    gapa, x = gl.fit(net, *loaders(net), noise="gaussian"), torch.randn(5, 3)
+    before = gapa(x).mean
+    if change == "hook":
+        net[4].register_forward_hook(lambda _, inputs, output: output + 1)
+    elif change == "global hook":
+        request.addfinalizer(
+            nn.modules.module.register_module_forward_hook(lambda m, x, y: y + 1 if m is net else y).remove
+        )
+    elif change == "forward":
+        net.forward = lambda x: nn.Sequential.forward(net, x) + 1
+    else:
+        net.append(nn.Softplus())
+    assert torch.equal(gapa(x).mean, net(x)) and not torch.equal(net(x), before)
+
+
+def test_a_copy_runs_its_own_layers():
+    net, x = mlp(), torch.randn(5, 3)
+    gapa = gl.fit(net, *loaders(net), noise="gaussian")
+    expected, duplicate = gapa(x), copy.deepcopy(gapa)
+    nn.init.zeros_(net[0].weight)
+    assert_same_prediction(duplicate(x), expected)

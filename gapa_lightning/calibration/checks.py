@@ -20,7 +20,7 @@ LEAST_CHANNEL_LABELS = 5
 def check_result(task: Task, rows: ValidationRows, found: str) -> None:
     """Say what was `found`, with its score, and warn of wrong error bars."""
     rows, loaders = task.screened(rows), rows.place // LOADER_STRIDE
-    skill, score = task.skill(rows.output, rows.target)
+    skill, score = task.skill(rows)
     rank_zero_info(f"GAPA: {found}. Validation {score}.")
     if not skill > LEAST_SKILL:
         warnings.warn(
@@ -31,18 +31,13 @@ def check_result(task: Task, rows: ValidationRows, found: str) -> None:
             stacklevel=2,
         )
     if len(indices := loaders.unique().tolist()) > 1:
-        losses = task.nll(
-            rows.output.double(), rows.target, task.fit_baseline(rows).expand_as(rows.raw), True
-        )
+        losses = task.row_nll(rows, task.fit_baseline(rows).expand_as(rows.raw), True)
         parts = {index: losses[loaders == index].mean(1) for index in indices}
         for better, worse in itertools.permutations(indices, 2):
             gap = parts[worse].mean() - parts[better].mean()
             error = math.sqrt(sum(float(parts[i].var()) / len(parts[i]) for i in (better, worse)))
             if gap > LOADER_GAP and gap > LOADER_ERRORS * error:
-                scores = [
-                    task.skill(rows.output[loaders == i], rows.target[loaders == i])[1]
-                    for i in (better, worse)
-                ]
+                scores = [task.skill(rows[loaders == i])[1] for i in (better, worse)]
                 warnings.warn(
                     f"The validation loaders have clearly different errors: loader {better} has {scores[0]}, "
                     f"and loader {worse} has {scores[1]}. Pooled, the error bars suit neither. Name the one "

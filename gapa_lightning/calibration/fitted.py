@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,22 @@ from gapa_lightning.storage.records import Record
 
 # Far from the data the variance gains this many times the baseline's: four times the width in all.
 FLOOR = 15
+
+
+class Measurement(NamedTuple):
+    """What a method has measured of a batch. Only GAPA gives more than `raw` and a distance.
+
+    Attributes:
+        raw: The variance `V`, shaped like the output. A classifier may give only its mean over the classes.
+        distance: From the training data: `(batch,)`, or `(batch, positions)`.
+        features: What else the noise may depend on, with one more axis than `distance`.
+        unpadded: A distance for each position again, with NaN at padding.
+    """
+
+    raw: Tensor
+    distance: Tensor | None = None
+    features: Tensor | None = None
+    unpadded: Tensor | None = None
 
 
 class Calibration(Record, schema="calibration"):
@@ -41,31 +57,42 @@ class Calibration(Record, schema="calibration"):
     # A classifier's.
     offsets: Tensor | None = None
     class_scores: ClassScores | None = None
+    # Where `familiarity` is of positions: that of the examples' mean distances.
+    examples: Familiarity | None = None
 
     @property
     def weights(self) -> Tensor:
         return torch.stack([self.constant, self.raw_weight, self.distance_weight])
 
     def predict(
-        self,
-        layout: OutputLayout,
-        mean: Tensor,
-        raw: Tensor,
-        distance: Tensor | None = None,
-        features: Tensor | None = None,
-        position: Tensor | None = None,
+        self, layout: OutputLayout, mean: Tensor, measured: Measurement, position: Tensor | None = None
     ) -> AnyPrediction:
-        """`mean` and `raw` have the output's shape. `distance` is `(batch,)`, and `features` `(batch, _)`."""
+        """`mean` is the model's output. `position` gives each row's step, where the rows are positions."""
+        raw, distance, features, unpadded = measured
         dtype, familiarity, floor, unfamiliar = raw.dtype, self.familiarity, None, None
         shared: dict[str, Any] = {"mean": mean, "_conformal": self.conformal}
         added = self.raw_weight.to(dtype) * raw
         if familiarity is not None and distance is not None:
-            shared |= {"_novelty": familiarity.novelty(distance), "_distance": distance}
-            distance = distance.reshape([-1, *[1] * (mean.ndim - 1)] if mean.ndim else [])
+            shape = [-1, *[1] * (mean.ndim - 1)] if mean.ndim else []
+            if unpadded is None or self.examples is None:
+                shared |= {"_novelty": familiarity.novelty(distance), "_distance": distance}
+            else:
+                whole, places = unpadded.nanmean(1), layout.positions(mean).shape
+                shape = [-1, *places][-mean.ndim :]
+                novelty = familiarity.novelty(unpadded).view(-1, *layout.without_channels(places))
+                shared |= {
+                    "_novelty": self.examples.novelty(whole),
+                    "_distance": whole,
+                    "_position_novelty": novelty,
+                }
+            distance = distance.reshape(shape)
+            features = None if features is None else features.reshape(*distance.shape, features.shape[-1])
             if familiarity.lengthscale:
                 added = added.addcmul(self.distance_weight.to(dtype), familiarity.variance(distance))
                 unfamiliar = familiarity.floor(distance)
                 floor = self.baseline.to(dtype) * (FLOOR * unfamiliar)
+        elif features is not None:
+            features = features.view(-1, *[1] * (mean.ndim - 1), features.shape[-1])
         if position is None and self.noise is not None and self.noise.steps:
             position = self._positions(layout, mean, self.noise.steps)
         total = added if layout.task.has_classes else added + self.constant.to(dtype)

@@ -10,7 +10,7 @@ from gapa_lightning.calibration.checks import check_channels
 from gapa_lightning.calibration.conformal import Conformal
 from gapa_lightning.calibration.copula import Copula
 from gapa_lightning.calibration.familiarity import Familiarity
-from gapa_lightning.calibration.fitted import FLOOR, Calibration
+from gapa_lightning.calibration.fitted import FLOOR, Calibration, Measurement
 from gapa_lightning.calibration.layout import OutputLayout
 from gapa_lightning.calibration.prediction import AnyPrediction
 from gapa_lightning.calibration.rows import ValidationRows
@@ -41,10 +41,12 @@ def fit_calibration(
         earlier = request.earlier.to("cpu").reshaped([layout.channels], not task.has_classes)
         request = replace(request, earlier=earlier)
     fitted, reserved = _fit(task, screened[~rows.reserved], request, spread), rows[rows.reserved]
-    prediction = _predicted(fitted, OutputLayout(layout.task_name, 2, [layout.channels], False), reserved)
+    prediction = _predicted(
+        fitted, OutputLayout(layout.task_name, 2, [rows.output.shape[1]], False), reserved
+    )
     scores = prediction._nonconformity(reserved.target)
     conformal = Conformal.from_scores(scores.reshape(-1, *shape) if scores.ndim > 1 else scores)
-    own = task.from_reserved(prediction, reserved.target, shape)
+    own = task.from_reserved(prediction, reserved, shape)
     fitted = replace(fitted.reshaped(shape, not task.has_classes), conformal=conformal, **own)
     if task.has_classes or not (layout.positional or layout.channels > 1):
         return fitted
@@ -73,16 +75,28 @@ def _fit(task: Task, rows: ValidationRows, request: Request, spread: float | Non
             terms.append(familiarity.variance(rows.distance).double().expand_as(floor))
             floor = floor + FLOOR * familiarity.floor(rows.distance)
     theta, own = task.fit(rows, torch.stack(terms), floor * baseline, request)
+    if rows.example_distance is not None:
+        firsts = rows.place.unique(return_inverse=True)[1]
+        means = rows.example_distance.new_zeros(int(firsts.max()) + 1).index_put(
+            (firsts,), rows.example_distance[:, 0]
+        )
+        own["examples"] = getattr(request.earlier, "examples", None) or Familiarity.from_distances(
+            means, None
+        )
     return Calibration(
         theta[0], theta[1], theta[2] if len(theta) > 2 else 0 * baseline, baseline, familiarity, **own
     )
 
 
 def _predicted(fitted: Calibration, layout: OutputLayout, rows: ValidationRows) -> AnyPrediction:
-    distance = None if rows.distance is None else rows.distance[:, 0]
-    return fitted.predict(
-        layout, rows.output.double(), rows.raw.double(), distance, rows.features, rows.position
-    )
+    distance = None if rows.distance is None else rows.distance.squeeze(1)
+    by_position = distance if distance is not None and distance.ndim > 1 else None
+    features = rows.features
+    if by_position is not None and features is not None:
+        features = features.view(*by_position.shape, -1)
+    measured = Measurement(rows.raw.double(), distance, features, by_position)
+    prediction = fitted.predict(layout, rows.output.double(), measured, rows.position)
+    return prediction if rows.log_counts is None else replace(prediction, _offsets=rows.log_counts)
 
 
 def validation_nll(task: Task, rows: ValidationRows, robust: bool = False) -> Tensor:
@@ -90,7 +104,7 @@ def validation_nll(task: Task, rows: ValidationRows, robust: bool = False) -> Te
     rows = task.screened(rows)
     terms = torch.stack(_terms(task, rows))
     constant, weight = task.fit_weights(rows, terms, torch.zeros_like(terms[0]), robust)
-    return task.nll(rows.output.double(), rows.target, constant + weight * rows.raw, robust).mean(1).float()
+    return task.row_nll(rows, constant + weight * rows.raw, robust).mean(1).float()
 
 
 def _terms(task: Task, rows: ValidationRows) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """How a model's output is laid out: its task, its channels, and whether it runs along positions."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ from gapa_lightning.calibration.links import logits_behind
 from gapa_lightning.calibration.tasks import TASKS, infer_task
 from gapa_lightning.calibration.tasks.base import Task
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.loading.targets import without_axis
 from gapa_lightning.storage.records import Record
 
 # Up to this many outputs an example, each gets its own backward pass.
@@ -67,6 +69,9 @@ class OutputLayout(Record, schema="layout"):
         if self.channel_shape:
             shape[-len(self.channel_shape)] = 1
         return torch.arange(math.prod(shape), device=output.device).view(shape)
+
+    def without_channels(self, shape: Sequence[int]) -> list[int]:
+        return without_axis(shape, -len(self.channel_shape)) if self.channel_shape else [*shape]
 
     def targets(self, target: Tensor, output: Tensor) -> Tensor:
         """Checked targets, with the axes of the output."""

@@ -21,6 +21,10 @@ class ValidationRows:
         features: What else the noise may depend on, `(rows, features)`.
         position: The step, `(rows, 1)`, where all examples have the same steps.
         own_noise: The noise variance `(channels,)` of a method that has fitted one itself, as a GP has.
+        example_distance: `(rows, 1)`. Where each position has its own distance, the mean over its example.
+        log_counts: For very many classes, `output` holds the true class's logit and then those of bins,
+            and `target` is 0. These are the logs of the bins' sizes, shaped like `output`.
+        classes: The true classes then, `(rows, 1)`.
     """
 
     output: Tensor
@@ -31,6 +35,9 @@ class ValidationRows:
     features: Tensor | None = None
     position: Tensor | None = None
     own_noise: Tensor | None = None
+    example_distance: Tensor | None = None
+    log_counts: Tensor | None = None
+    classes: Tensor | None = None
 
     def __getitem__(self, rows: Tensor | slice) -> "ValidationRows":
         parts = {name: part for name, part in vars(self).items() if part is not None and name != "own_noise"}

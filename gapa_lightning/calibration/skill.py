@@ -34,12 +34,24 @@ def of_labels(logits: Tensor, labels: Tensor, binary: bool) -> tuple[float, str]
         known = labels[:, 0] != IGNORED
         logits, labels, size = logits[known], labels[known, 0], logits.shape[1]
         groups = labels
-    right = (logits.argmax(1) == labels).double()
+    return _of_classes(
+        logits.argmax(1) == labels, float(torch.nn.functional.cross_entropy(logits, labels)), groups, size
+    )
+
+
+def of_bins(logits: Tensor, log_counts: Tensor, classes: Tensor) -> tuple[float, str]:
+    """For rows that are `binned`, whose largest logit is 0."""
+    nll = -float((logits + log_counts).log_softmax(1)[:, 0].mean())
+    return _of_classes(logits[:, 0] == 0, nll, classes, int(classes.max()) + 1)
+
+
+def _of_classes(right: Tensor, nll: float, labels: Tensor, size: int) -> tuple[float, str]:
+    right, groups = right.double(), labels
     counts = groups.bincount(minlength=size * (int(groups.max()) // size + 1)).view(-1, size).double()
     entropy = float(-torch.xlogy(counts, counts / counts.sum(1, keepdim=True).clamp_min(1)).sum()) / len(
         labels
     )
-    likelihood = 1 - float(torch.nn.functional.cross_entropy(logits, labels)) / max(entropy, 1e-9)
+    likelihood = 1 - nll / max(entropy, 1e-9)
     # Accuracy, and the mean over the classes that class weights aim at, count only beyond chance.
     majority, seen = float(counts.amax(1).sum()) / len(labels), counts.flatten() > 0
     accuracy = float(right.mean()) - majority - 2 * math.sqrt(majority * (1 - majority) / len(labels))

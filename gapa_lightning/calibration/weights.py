@@ -70,11 +70,18 @@ def class_nll(logits: Tensor, labels: Tensor, binary: bool) -> Tensor:
 
 
 def fit_temperature_weights(
-    terms: Tensor, logits: Tensor, labels: Tensor, offset: Tensor, binary: bool, shifts: Tensor | None
+    terms: Tensor,
+    logits: Tensor,
+    labels: Tensor,
+    offset: Tensor,
+    binary: bool,
+    shifts: Tensor | None,
+    log_counts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """`θ > 0`, `(terms,)`, that minimises the NLL of `logits / √(Σ θ·terms + offset) + shifts`.
 
-    Given `shifts`, one for each class, they are fitted too, and held near those values.
+    Given `shifts`, one for each class, they are fitted too, and held near those values. `log_counts` is that
+    of `ValidationRows`.
     """
     known = labels != IGNORED
     count, inverse = max(1, int(known.sum())), _inverse(terms.flatten(1).mean(1))
@@ -82,7 +89,8 @@ def fit_temperature_weights(
     # One row's worth of smoothed labels keeps the temperature above zero when every row is right.
     own = logits * (2 * labels - 1) if binary else logits.gather(1, labels.clamp_min(0)) - logits
     gaps = own.clamp(-SMOOTHED_GAP, SMOOTHED_GAP)
-    smoothing = (gaps / 2 if binary else gaps.mean(1, keepdim=True)) * known / (count + 2)
+    shares = 1 / logits.shape[1] if log_counts is None else log_counts.softmax(1)
+    smoothing = (gaps / 2 if binary else (gaps * shares).sum(1, keepdim=True)) * known / (count + 2)
     # A rare class's offset needs longer steps.
     probs = logits.sigmoid() if binary else logits.softmax(1)
     pace = (((probs * (1 - probs) * known).sum(0) + OFFSET_PRIOR**-2) / count).rsqrt()
@@ -93,6 +101,8 @@ def fit_temperature_weights(
     def loss(point: Tensor) -> Tensor:
         coldness = (basis @ point[: len(terms)].clamp(-20, 20).exp() + offset).rsqrt()
         softened, prior = logits * coldness, logits.new_zeros(())
+        if log_counts is not None:
+            softened = softened + log_counts
         if shifts is not None:
             softened, prior = (
                 softened + shifts + moves(point),

@@ -1,5 +1,6 @@
 """A function that calls autograd, as a graph of forward operators that torch.export and ONNX accept."""
 
+import inspect
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,24 +13,36 @@ from torch.fx.experimental.proxy_tensor import make_fx
 aten = torch.ops.aten
 
 
-def export_with_gradients(function: Callable[[Tensor], Any], example: Tensor) -> torch.export.ExportedProgram:
+def export_with_gradients(
+    function: Callable[..., Any], example: list[Tensor], names: list[str] | None
+) -> torch.export.ExportedProgram:
+    """With `names` the program takes keyword arguments."""
     # torch.export cannot follow autograd.grad, but make_fx records the operators that it runs.
-    graph = make_fx(function, _decompositions(), "symbolic", _allow_non_fake_inputs=True)(example)
+    graph = make_fx(function, _decompositions(), "symbolic", _allow_non_fake_inputs=True)(*example)
     _index_tables(graph.graph)
     graph.graph.eliminate_dead_code()
     graph.delete_all_unused_submodules()
     graph.recompile()
-    shapes = ({0: torch.export.Dim.DYNAMIC},)
-    return torch.export.export(_Exported(graph).eval(), (example,), dynamic_shapes=shapes)
+    module = _Exported(graph, names or ["x", *(f"x{number}" for number in range(1, len(example)))]).eval()
+    shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in module.names}
+    args, kwargs = (tuple(example), None) if names is None else ((), dict(zip(names, example, strict=True)))
+    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
 
 
 class _Exported(nn.Module):
-    def __init__(self, traced: nn.Module) -> None:
-        super().__init__()
-        self.traced = traced
+    """Its `forward` has arguments of these names, which torch.export and ONNX give to the inputs."""
 
-    def forward(self, x: Tensor) -> dict[str, Tensor]:
-        return self.traced(x)
+    def __init__(self, traced: nn.Module, names: list[str]) -> None:
+        super().__init__()
+        self.traced, self.names = traced, names
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature([inspect.Parameter(name, kind) for name in names])
+
+        def forward(*args: Tensor, **kwargs: Tensor) -> dict[str, Tensor]:
+            return self.traced(*signature.bind(*args, **kwargs).args)
+
+        forward.__signature__ = signature  # type: ignore[attr-defined]
+        self.forward = forward
 
 
 def _index_tables(graph: torch.fx.Graph) -> None:

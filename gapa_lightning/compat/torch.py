@@ -10,16 +10,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch._C._autograd import CreationMeta, _set_creation_meta
-from torch.nn.modules import module as module_globals
 from torch.utils import _pytree
 from torch.utils.checkpoint import CheckpointFunction
 from torchmetrics import Metric
 
 pytree = _pytree
-_GLOBAL_HOOKS = [
-    getattr(module_globals, f"_global_{kind}_hooks")
-    for kind in ("forward", "forward_pre", "backward", "backward_pre")
-]
 # The call that a `TorchFunctionMode` sees when gradients are turned on or off.
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 
@@ -62,13 +57,6 @@ def own_weights(module: nn.Module) -> list[tuple[str, Tensor]]:
         if pair[0] not in module._non_persistent_buffers_set
     ]
     return [*module.named_parameters(recurse=False), *buffers]
-
-
-def has_hooks(modules: Iterable[nn.Module]) -> bool:
-    return any(_GLOBAL_HOOKS) or any(
-        m._forward_hooks or m._forward_pre_hooks or m._backward_hooks or m._backward_pre_hooks
-        for m in modules
-    )
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -10,16 +10,21 @@ from gapa_lightning.gapa.plan import Plan, Trace
 from gapa_lightning.storage.records import Record
 from gapa_lightning.tracing.ragged import uneven_weights
 
-KMEANS_STEPS = 6
+KMEANS_STEPS, SEARCHED_ROWS = 6, 512
 LEADING_DIRECTIONS = 16
 # In so few dimensions stored vectors lie too close together for a float32 search, and float64 is cheap.
 FEW_DIMENSIONS = 5
 
 
 def joint_vectors(trace: Trace, plan: Plan) -> Tensor:
-    """`(batch, neurons)`: the joint site's pre-activations, averaged over positions but not over padding."""
+    """The joint site's pre-activations: `(batch, positions, neurons)` for a plan `by_position`.
+
+    Otherwise they are `(batch, neurons)`, averaged over positions but not over padding.
+    """
     assert plan.joint_site is not None
     pre = trace.pre(plan.joint_site)
+    if plan.by_position:
+        return pre.flatten(1, -2) if pre.ndim > 2 else pre[:, None]
     if not plan.joint_sequence:
         return pre if pre.ndim == 2 else pre.mean(tuple(range(1, pre.ndim - 1)))
     # A position that the output does not depend on is padding, however the model masks it.
@@ -52,7 +57,13 @@ class StoredVectors(Record, schema="stored vectors"):
         # Distances below the search's rounding error count as equal, or ties would be ranked by chance.
         resolution = 1e-5 if points.dtype is torch.float64 else 3e-3
         points = points.to(self._searched.dtype)
-        nearest = torch.addmm(self._norms, points, self._searched.T, alpha=-2).amin(1)
+        # Pixels come in hundreds of thousands. A program for export has no number of rows to split by.
+        many = isinstance(points.shape[0], int) and points.shape[0] > SEARCHED_ROWS
+        parts = [
+            torch.addmm(self._norms, part, self._searched.T, alpha=-2).amin(1)
+            for part in (points.split(SEARCHED_ROWS) if many else [points])
+        ]
+        nearest = torch.cat(parts) if many else parts[0]
         return (nearest + points.square().sum(1)).clamp_min((resolution * self.spread) ** 2).sqrt().float()
 
     @cached_property

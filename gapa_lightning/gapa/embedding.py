@@ -7,6 +7,8 @@ from gapa_lightning.compat.torch import exact_matmul
 from gapa_lightning.storage.records import Record
 
 MAX_DIRECTIONS = 256
+# A wider layer's directions are searched in a subspace of this size, found from this many rows.
+WIDE, SUBSPACE, SUBSPACE_ROWS = 512, 288, 2048
 # A direction with less than this share of the largest variance holds only rounding.
 RANK_TOLERANCE = 1e-10
 # Whitening adds this share of the mean variance to each, so that no direction is stretched without bound.
@@ -49,11 +51,23 @@ class Embedding(Record, schema="embedding"):
 
 def fit_embedding(sample: Tensor, classifier: bool) -> Embedding:
     mean = sample.mean(0)
-    centred = sample.double() - mean
-    variances, directions = torch.linalg.eigh(centred.T @ centred / len(sample))
+    variances, directions = _principal(sample, mean)
     kept = int((variances > RANK_TOLERANCE * variances[-1]).sum().clamp(1, MAX_DIRECTIONS))
     variances = torch.cat([variances[-kept:], variances.new_zeros(1)])
     ridge = RIDGE * float(variances[:-1].mean()) or 1.0
     gains = (variances + ridge) ** -(CLASSIFIER_POWER if classifier else REGRESSION_POWER)
     origin = torch.zeros_like(mean) if classifier else mean
     return Embedding(origin, directions[:, -kept:].to(mean).contiguous(), gains.to(mean), classifier)
+
+
+def _principal(sample: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    """Variances, ascending, and their directions. Time and memory are linear in a wide layer's width."""
+    if sample.shape[1] <= WIDE:
+        centred = sample.double() - mean
+        return torch.linalg.eigh(centred.T @ centred / len(sample))
+    centred = sample[:SUBSPACE_ROWS] - mean
+    # The rows are in random order, so the first span a random subspace, which one power step improves.
+    basis = torch.linalg.qr(exact_matmul(centred.T, exact_matmul(centred, centred[:SUBSPACE].T)).double()).Q
+    points = centred.double() @ basis
+    variances, directions = torch.linalg.eigh(points.T @ points / len(points))
+    return variances, basis @ directions

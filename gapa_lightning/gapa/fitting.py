@@ -25,6 +25,7 @@ from gapa_lightning.gapa.neurons import empirical_gps
 from gapa_lightning.gapa.plan import Trace, trace
 from gapa_lightning.gapa.posterior import FittedGAPA, Posterior
 from gapa_lightning.gapa.setup import FitSetup
+from gapa_lightning.gapa.sketch_check import check_sketch
 from gapa_lightning.gapa.validation import Tally, Validation, checked_targets, read_validation
 from gapa_lightning.loading.ranks import Ranks
 from gapa_lightning.loading.reader import Batch, Reader, as_loaders
@@ -37,7 +38,7 @@ from gapa_lightning.tracing.sites import Site
 
 # Bounds on the samples, in rows and in values, which keep memory independent of the size of the data.
 NEURON_ROWS, NEURON_VALUES = 2**13, 2**22
-ROWS_PER_STORED_VECTOR = 12
+ROWS_PER_STORED_VECTOR, JOINT_VALUES, VECTORS_PER_NEURON = 12, 2**23, 8
 SCANNED_VALUES = 2**24
 
 
@@ -73,11 +74,15 @@ def check_data(setup: FitSetup, reader: Reader, least_rows: int = 1) -> None:
 def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
     """GAPA-Free's GPs and the stored vectors, and the rows' hashes, from one pass over the training data."""
     network, plan, options = setup.network, setup.plan, setup.options
-    train = train.using(setup.splitter.training)
+    train, count = train.using(setup.splitter.training), options.stored_vectors
+    if plan.by_position and plan.joint_site is not None:
+        # The search at each position must not cost many times what the layer itself does.
+        count = min(count, VECTORS_PER_NEURON * max(32, plan.joint_site.neurons))
 
     def observe() -> tuple[list[_Observed], Sample, Tally]:
         observed, tally = [_Observed(site) for site in plan.sites], Tally()
-        vectors = Sample(ROWS_PER_STORED_VECTOR * options.stored_vectors)
+        rows = ROWS_PER_STORED_VECTOR * count
+        vectors = Sample(max(2 * count, min(rows, JOINT_VALUES // getattr(plan.joint_site, "neurons", 1))))
         with borrowed(network.model) as names:
             for batch in train.with_progress():
                 seen = trace(network, names, plan, batch.inputs, propagate=False)
@@ -87,7 +92,10 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
                 for site in observed:
                     site.add(seen, batch.rows, keys, kept)
                 if plan.joint_site is not None:
-                    vectors.add(keys, joint_vectors(seen, plan))
+                    joint = joint_vectors(seen, plan)
+                    if plan.by_position:
+                        keys = sample_keys(batch.rows, joint.shape[1], _counted(seen, plan.joint_site, kept))
+                    vectors.add(keys, joint)
         return [site.on_cpu() for site in observed], vectors, tally.reduced()
 
     shares = train.ranks.gather(observe)
@@ -103,7 +111,7 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
     stored = None
     if plan.joint_site is not None:
         (sample,) = Sample.merged([vectors for _, vectors, _ in shares])
-        stored = store_vectors(sample, options.stored_vectors, plan.layout.task.has_classes)
+        stored = store_vectors(sample, count, plan.layout.task.has_classes)
     hashes, extent = Tally.merged([tally for _, _, tally in shares])
     return Posterior(plan, gps, stored, extent).to(device_of(network.model)), hashes
 
@@ -112,16 +120,25 @@ def calibrate(
     setup: FitSetup, posterior: Posterior, trained_on: Tensor | None = None, *, quiet: bool = False
 ) -> FittedGAPA:
     """`trained_on` holds the training rows' hashes. Given, the model and the data are checked too."""
-    found = read_validation(setup.network, setup.val, posterior, setup.val.with_progress())
+    found = read_validation(
+        setup.network, setup.val, posterior, setup.val.with_progress(), offsets=setup.options.class_offsets
+    )
     if trained_on is not None:
-        check_validation(setup, found, trained_on)
+        check_validation(setup, posterior, found, trained_on)
     return _calibrated(setup.network, posterior, found, replace(setup.options.request, quiet=quiet))
 
 
-def check_validation(setup: FitSetup, found: Validation, trained_on: Tensor | None) -> None:
+def check_validation(
+    setup: FitSetup, posterior: Posterior, found: Validation, trained_on: Tensor | None
+) -> None:
     check_result(setup.plan.layout.task, found.rows, setup.found)
     if trained_on is not None:
         check_overlap(trained_on, found.hashes)
+    if setup.plan.sketched and setup.val.ranks.rank == 0:
+        with borrowed(setup.network.model) as names:
+            check_sketch(
+                posterior, trace(setup.network, names, posterior.plan, setup.val.first_examples()[0].inputs)
+            )
 
 
 def repaired(network: BoundCall, fitted: FittedGAPA, loader: Any, class_offsets: bool | None) -> FittedGAPA:
@@ -139,9 +156,9 @@ def repaired(network: BoundCall, fitted: FittedGAPA, loader: Any, class_offsets:
     val = Reader("validation", loaders, transfer, Ranks())
     val = val.using(Splitter(network, posterior.plan.layout.task_name).validation)
     steps = earlier.noise.steps > 0 if isinstance(earlier.noise, LearnedNoise) else None
-    found = read_validation(network, val, posterior, val.batches(), steps)
     noise = "gaussian" if isinstance(earlier.noise, Gaussian | None) else "learned"
     offsets = earlier.offsets is not None if class_offsets is None else class_offsets
+    found = read_validation(network, val, posterior, val.batches(), steps=steps, offsets=offsets)
     return _calibrated(network, posterior, found, Request(noise, None, offsets, earlier=earlier))
 
 
@@ -163,6 +180,15 @@ def _trained_on(batch: Batch) -> Tensor | None:
     return (~target.isnan() if target.is_floating_point() else target != IGNORED).any(1)
 
 
+def _counted(seen: Trace, site: Site, kept: Tensor | None) -> Tensor | None:
+    """The site's positions that are no padding, in the examples that are `kept`."""
+    shape, unpadded = seen.pre(site).shape[:-1], seen.unpadded(site)
+    if kept is None:
+        return unpadded
+    kept = kept.view(-1, *[1] * (len(shape) - 1)).expand(shape)
+    return kept if unpadded is None else unpadded & kept
+
+
 @dataclass
 class _Observed:
     """A site's extremes and a sample of its values."""
@@ -174,10 +200,7 @@ class _Observed:
         self.sample = Sample(max(1024, min(NEURON_ROWS, NEURON_VALUES // self.site.neurons)))
 
     def add(self, seen: Trace, rows: Tensor, keys: Tensor, kept: Tensor | None) -> None:
-        pre, unpadded = seen.pre(self.site), seen.unpadded(self.site)
-        if kept is not None:
-            kept = kept.view(-1, *[1] * (pre.ndim - 2)).expand(pre.shape[:-1])
-            unpadded = kept if unpadded is None else unpadded & kept
+        pre, unpadded = seen.pre(self.site), _counted(seen, self.site, kept)
         if pre.ndim > 2:
             keys = sample_keys(rows, pre.shape[1:-1].numel(), unpadded)
         self.sample.add(keys, pre, seen.post(self.site))

@@ -1,19 +1,19 @@
 """A trained model together with its calibration."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from gapa_lightning.calibration.prediction import AnyPrediction, Prediction
+from gapa_lightning.calibration.prediction.deferred import Deferred
 from gapa_lightning.compat.lightning import follow_parameters, transferred_alone
 from gapa_lightning.compat.torch import MoveHooks, module_names
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.gapa.export import export_program
 from gapa_lightning.gapa.fitting import repaired
-from gapa_lightning.gapa.mlp_shortcut import PlainMLP
-from gapa_lightning.gapa.plan import Trace, trace
+from gapa_lightning.gapa.plan import trace
 from gapa_lightning.gapa.posterior import FittedGAPA
 from gapa_lightning.loading.reader import RawBatch, in_own_order
 from gapa_lightning.loading.unpacking import Inputs, for_model
@@ -136,21 +136,34 @@ class GAPA(MoveHooks):
         return self._fitted.posterior.plan.bound(self.model, self._code)
 
     def _call(self, inputs: Inputs) -> AnyPrediction:
-        shortcut = self._shortcut
-        if shortcut is not None and shortcut.takes(inputs):
-            with torch.inference_mode(False), torch.set_grad_enabled(False):
-                return self._predict(shortcut.trace(inputs.args[0]))
-        with borrowed(self.model, self._names) as names:
-            return self._predict(trace(self._bound, names, self._fitted.posterior.plan, inputs))
+        pooled = self._fitted.posterior.plan.probes is not None
+        # The model may write into its inputs, and the user may once it has returned.
+        kept = inputs.map(torch.clone) if pooled else inputs
+        prediction = self._predict(inputs, pooled=True)
+        if not pooled:
+            return prediction
 
-    def _predict(self, seen: Trace) -> AnyPrediction:
-        if seen.output.device != self._fitted.calibration.constant.device:
-            self._fitted = self._fitted.to(seen.output.device)
-        posterior, calibration = self._fitted.posterior, self._fitted.calibration
-        mean, (raw, *joint) = seen.mean, posterior.measure(seen)
-        if mean.shape != raw.shape:
-            raw = raw.reshape(mean.shape)
-        return calibration.predict(posterior.plan.layout, mean, raw, *joint)
+        def variance() -> Tensor:
+            self._check_weights()
+            on_device = kept.map(lambda tensor: tensor.to(device_of(self.model), copy=True))
+            return self._predict(on_device, pooled=False).variance.to(device)
+
+        # Probabilities need only the mean over the classes. Each logit's variance costs many passes.
+        device, deferred = prediction.mean.device, Deferred(variance)
+        return prediction._with(variance=deferred, epistemic=deferred)
+
+    def _predict(self, inputs: Inputs, *, pooled: bool) -> AnyPrediction:
+        with borrowed(self.model, self._names) as names:
+            seen = trace(self._bound, names, self._fitted.posterior.plan, inputs)
+            if seen.output.device != self._fitted.calibration.constant.device:
+                self._fitted = self._fitted.to(seen.output.device)
+            posterior, mean = self._fitted.posterior, seen.mean
+            measured = posterior.measure(seen, pooled)
+            if mean.ndim < measured.raw.ndim:
+                measured = measured._replace(
+                    raw=measured.raw.reshape(measured.raw.shape[measured.raw.ndim - mean.ndim :])
+                )
+            return self._fitted.calibration.predict(posterior.plan.layout, mean, measured)
 
     def save(self, path: StrPath) -> None:
         """Write the calibration, without the model's weights. Read it with `gl.load(path, model)`.
@@ -164,16 +177,19 @@ class GAPA(MoveHooks):
         with atomic_write(path) as scratch:
             torch.save(stamp("calibration") | content, scratch)
 
-    def export(self, example: Tensor, *, level: float = 0.9) -> torch.export.ExportedProgram:
+    def export(
+        self, example: Tensor | tuple[Tensor, ...] | Mapping[str, Tensor], *, level: float = 0.9
+    ) -> torch.export.ExportedProgram:
         """Turn the model and its error bars into a program that runs without this package.
 
         Args:
-            example: A batch `(batch, ...)` of the model's one input.
+            example: A batch `(batch, ...)` of the model's input. For several, a tuple or a dict of them.
             level: The probability of the interval, for regression.
 
         Returns:
-            A program for batches of any size, which `torch.onnx.export` accepts. It returns a dict of `mean`,
-            `variance`, and either the interval's `lower` and `upper` or a classifier's `probs`.
+            A program for batches of any size of the same inputs, which `torch.onnx.export` accepts. It
+            returns a dict of `mean`, `variance`, and the interval's `lower` and `upper` or, for a classifier,
+            `probs`.
 
         Example:
             >>> import torch
@@ -210,7 +226,7 @@ class GAPA(MoveHooks):
         return fingerprint(model) == self._fingerprint and hashes_of(model, self._unsaved) == self._unsaved
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_bound": None, "_shortcut": None}
+        return super().__getstate__() | {"_bound": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy studies its own model at its first prediction. A release pickled `_fitted` as `_calibration`.
@@ -232,4 +248,3 @@ class GAPA(MoveHooks):
         self._watched = all_modules(self.model) if self._unsaved else self._names
         self._writes = weight_writes(self._watched)
         self._bound = self._network
-        self._shortcut = PlainMLP.find(self.model, self._names, self._fitted.posterior.plan)

@@ -13,6 +13,7 @@ from gapa_lightning.calibration.layout import OutputLayout
 from gapa_lightning.loading.unpacking import Inputs
 from gapa_lightning.storage.records import Record
 from gapa_lightning.tracing.call import BoundCall, Call, UserCode
+from gapa_lightning.tracing.padding import declared_mask
 from gapa_lightning.tracing.ragged import RowOwners, find_owners
 from gapa_lightning.tracing.sites import Site, SiteKey
 from gapa_lightning.tracing.tracer import SiteValues, Tracer
@@ -35,6 +36,10 @@ class Plan(Record, schema="plan"):
     output_size: float = 1.0
     # A hash of each weight that the prediction uses and the state dict leaves out. None in older files.
     unsaved: dict[str, str] | None = None
+    # Whether each token or pixel has a distance of its own, since the joint site has the output's positions.
+    by_position: bool = False
+    # For a classifier's mean variance over its classes: cotangents `(probes, inputs)` at its last layer.
+    probes: Tensor | None = None
 
     def bound(self, model: nn.Module, code: UserCode) -> BoundCall:
         return BoundCall(model, self.call or Call(), self.output, code)
@@ -62,6 +67,8 @@ class Trace:
     owners: dict[SiteKey, RowOwners] = field(default_factory=dict, kw_only=True)
     # In float16, a power of two that keeps the Jacobian of a large output from overflowing.
     shrink: Tensor | None = field(default=None, kw_only=True)
+    # The input and the weight of the last linear layer.
+    head: tuple[Tensor, Tensor] | None = field(default=None, kw_only=True)
 
     def pre(self, site: Site) -> Tensor:
         """The pre-activations `(batch, *positions, neurons)`, in float32 or better."""
@@ -96,6 +103,15 @@ class Trace:
         gradients = self.gradients(sites, cotangent, create_graph)
         return [self._arranged(site, gradient) for site, gradient in zip(sites, gradients, strict=True)]
 
+    def pull_back_from_head(self, sites: list[Site], cotangent: Tensor) -> list[Tensor]:
+        """The same from the last layer's input, with one cotangent `(inputs,)` for all its positions."""
+        assert self.head is not None
+        features, weight = self.head
+        edges: Any = [self.values[site.key].edge for site in sites]
+        cotangent = cotangent.to(features).view(-1, *[1] * (weight.ndim - 2)).expand_as(features)
+        gradients = torch.autograd.grad(features, edges, cotangent, retain_graph=True)
+        return [self._arranged(site, gradient) for site, gradient in zip(sites, gradients, strict=True)]
+
     def gradients(self, sites: list[Site], cotangent: Tensor, create_graph: bool = False) -> Sequence[Tensor]:
         edges: Any = [self.values[site.key].edge for site in sites]
         if self.shrink is None or create_graph:
@@ -128,9 +144,10 @@ def trace(
     """Run a `borrowed` model. With `propagate`, the output can be differentiated at the sites."""
     ragged = [site for site in plan.wanted.values() if site.rows == "ragged"]
     differentiated = {site.key for site in (plan.sites if propagate else []) + ragged}
-    if plan.joint_site is not None and plan.joint_sequence:
+    if plan.joint_site is not None and plan.joint_sequence and not plan.by_position:
         differentiated.add(plan.joint_site.key)
     tracer = Tracer(names, plan.wanted, differentiated, twice=propagate and plan.sketched)
+    tracer.unpadded = declared_mask(inputs) if plan.by_position else None
     output = network.select(tracer.run(network.callee, inputs))
     shrink, device = None, output.device.type
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is torch.float16
@@ -139,7 +156,7 @@ def trace(
     ):
         size = output.detach().float().abs().nan_to_num(0, 0).amax().clamp_min(plan.output_size)
         shrink = (FLOAT16_OUTPUT / size).clamp_max(1).log2().floor().exp2()
-    seen = Trace(plan.layout.batched(output), output.detach(), tracer.values, shrink=shrink)
+    seen = Trace(plan.layout.batched(output), output.detach(), tracer.values, shrink=shrink, head=tracer.head)
     if ragged:
 
         def flat_gradients(cotangent: Tensor) -> list[Tensor]:

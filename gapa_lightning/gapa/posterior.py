@@ -1,10 +1,12 @@
 """Everything that GAPA has fitted, and the raw variance that it gives a traced batch."""
 
+import math
+from dataclasses import replace
 from functools import cached_property
 
 from torch import Tensor
 
-from gapa_lightning.calibration.fitted import Calibration
+from gapa_lightning.calibration.fitted import Calibration, Measurement
 from gapa_lightning.gapa.distance import StoredVectors, joint_vectors
 from gapa_lightning.gapa.neurons import NeuronGPs
 from gapa_lightning.gapa.plan import Plan, Trace, without_autocast
@@ -26,19 +28,31 @@ class Posterior(Record, schema="posterior"):
     def tables(self) -> list[VarianceTable]:
         return [VarianceTable(gps) for gps in self.gps]
 
-    def measure(self, trace: Trace) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The raw variance `V`, shaped like the output, the distance `r`, `(batch,)`, and features."""
-        plan = self.plan
+    def neuron_variances(self, trace: Trace) -> list[Tensor]:
+        return [table(trace.pre(site)) for table, site in zip(self.tables, self.plan.sites, strict=True)]
+
+    def measure(self, trace: Trace, pooled: bool = True) -> Measurement:
+        """Without `pooled`, each class gets its own variance even where the plan could spare that."""
+        plan, stored = self.plan, self.stored
         with without_autocast(trace.output.device):
-            variances = [table(trace.pre(site)) for table, site in zip(self.tables, plan.sites, strict=True)]
-            if self.stored is None:
-                return propagate(trace, plan, variances), None, None
-            points = self.stored.points(joint_vectors(trace, plan))
-            return (
-                propagate(trace, plan, variances),
-                self.stored.distance(points),
-                self.stored.leading(points),
+            raw = propagate(
+                trace, plan if pooled else replace(plan, probes=None), self.neuron_variances(trace)
             )
+            if stored is None or plan.joint_site is None:
+                return Measurement(raw)
+            vectors = joint_vectors(trace, plan)
+            points = stored.points(vectors.flatten(0, -2))
+            distance, features = stored.distance(points), stored.leading(points)
+            if not plan.by_position:
+                return Measurement(raw, distance, features)
+            shape = vectors.shape[:2]
+            distance, features, unpadded = (
+                distance.view(shape),
+                features.unflatten(0, shape),
+                trace.unpadded(plan.joint_site),
+            )
+            counted = distance if unpadded is None else distance.where(unpadded.view(shape), math.nan)
+            return Measurement(raw, distance, features, counted)
 
 
 class FittedGAPA(Record, schema="gapa"):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gapa_lightning.gapa.plan import Plan, Trace, precise
+from gapa_lightning.gapa.pooling import pooled_variance
 from gapa_lightning.loading.sampling import scramble
 from gapa_lightning.tracing.sites import Site
 
@@ -16,7 +17,12 @@ SIGN_PERIOD = 2**16
 
 
 def propagate(trace: Trace, plan: Plan, variances: list[Tensor]) -> Tensor:
-    """`V`, shaped like the output. `variances` holds `(batch, *positions, neurons)` for each site."""
+    """`V`, shaped like the output or, for a plan with probes, its mean over the classes.
+
+    `variances` holds `(batch, *positions, neurons)` for each site.
+    """
+    if plan.probes is not None:
+        return pooled_variance(trace, plan, variances, plan.probes)
     method = sketched_variance if plan.sketched else exact_variance
     return method(trace, plan.sites, variances)
 

@@ -2,13 +2,17 @@
 
 import difflib
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gapa_lightning.calibration.inspection import inspect_model
 from gapa_lightning.compat.torch import module_names
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.gapa.plan import Plan
+from gapa_lightning.gapa.plan import Plan, trace
+from gapa_lightning.gapa.pooling import can_pool, head_probes
 from gapa_lightning.loading.reader import Reader
+from gapa_lightning.loading.targets import same_but_for_ones
 from gapa_lightning.options import GAPAOptions
+from gapa_lightning.tracing.borrowing import borrowed
 from gapa_lightning.tracing.call import BoundCall
 from gapa_lightning.tracing.site_finder import SiteCandidate
 
@@ -26,9 +30,27 @@ def make_plan(network: BoundCall, task: str | None, val: Reader, options: GAPAOp
     joint = hidden[-1] if layout.task.has_classes or hidden[0].positions else hidden[0]
     joint_site, sequence = (joint.site, joint.positions == 1) if options.joint else (None, False)
     sites = [site.site for site in chosen]
-    return Plan(
+    plan = Plan(
         sites, joint_site, sequence, network.output, layout, network.call, seen.output_size, seen.unsaved
     )
+    return (
+        val.ranks.from_first(lambda: _with_shortcuts(network, plan, val).to("cpu")) if layout.wide else plan
+    )
+
+
+def _with_shortcuts(network: BoundCall, plan: Plan, val: Reader) -> Plan:
+    """What one batch shows of a wide output: distances for each position, and a mean over the classes."""
+    layout = plan.layout
+    with borrowed(network.model) as names:
+        seen = trace(
+            network, names, plan, max(val.first_examples(), key=lambda batch: batch.target.numel()).inputs
+        )
+        if plan.joint_site is not None and layout.positional and plan.joint_site.rows != "ragged":
+            shapes = seen.pre(plan.joint_site).shape[1:-1], layout.positions(seen.output).shape
+            plan = replace(plan, by_position=same_but_for_ones(*shapes))
+        if layout.task.exclusive and can_pool(seen, plan) and seen.head is not None:
+            plan = replace(plan, probes=head_probes(seen.head[1]))
+    return plan
 
 
 def _named(

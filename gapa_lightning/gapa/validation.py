@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from gapa_lightning.calibration.binning import MANY_CLASSES, binned
 from gapa_lightning.calibration.bounds import extent_of
 from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS, check_finite, check_rows
 from gapa_lightning.calibration.overlap import KEPT_HASHES, row_hashes, smallest
@@ -15,13 +16,13 @@ from gapa_lightning.errors import GAPAError
 from gapa_lightning.gapa.plan import Plan, Trace, precise, trace
 from gapa_lightning.gapa.posterior import Posterior
 from gapa_lightning.loading.reader import Batch, Reader
-from gapa_lightning.loading.sampling import Sample, sample_keys
+from gapa_lightning.loading.sampling import NamedSample, sample_keys
 from gapa_lightning.tracing.borrowing import borrowed
 from gapa_lightning.tracing.call import BoundCall
 
 # Bounds on the samples, in rows and in values, which keep memory independent of the size of the data.
 VALIDATION_ROWS, VALIDATION_VALUES = 2**17, 2**22
-WHOLE_EXAMPLES, WHOLE_VALUES = 2**13, 2**20
+WHOLE_EXAMPLES, WHOLE_VALUES = 2**13, 2**22
 # Up to this many positions are steps, with noise of their own.
 MOST_STEPS = 4096
 # A row is known by this many neurons of the last site, and by as many targets.
@@ -96,63 +97,106 @@ class Validation:
 
 
 def read_validation(
-    network: BoundCall, val: Reader, posterior: Posterior, batches: Iterator[Batch], steps: bool | None = None
+    network: BoundCall,
+    val: Reader,
+    posterior: Posterior,
+    batches: Iterator[Batch],
+    *,
+    steps: bool | None = None,
+    offsets: bool = False,
 ) -> Validation:
-    """`steps` says whether positions are steps. By default they are if every example has the same ones."""
-    plan, layout = posterior.plan, posterior.plan.layout
-    along = layout.positional and not layout.task.has_classes
+    """Trace the batches, and gather what the ranks found.
 
-    def collect() -> tuple[Sample, dict[tuple[int, ...], Sample], bool, Tally]:
-        sample = Sample(max(2048, min(VALIDATION_ROWS, VALIDATION_VALUES // layout.channels)))
-        wholes: dict[tuple[int, ...], Sample] = {}
-        padded, tally = False, Tally()
+    Args:
+        steps: Whether positions are steps. By default they are if every example has the same ones.
+        offsets: Whether classes get offsets, for which their logits cannot be binned.
+    """
+    layout = posterior.plan.layout
+
+    def collect() -> _Collected:
+        collected = _Collected(layout.task.exclusive and layout.channels > MANY_CLASSES and not offsets)
         with borrowed(network.model) as names:
             for batch in batches:
-                seen = trace(network, names, plan, batch.inputs)
-                target = checked_targets(seen, plan, batch, val)
-                raw, distance, features = posterior.measure(seen)
-                outputs = precise(seen.output.detach()), target, raw
-                own = [batch.rows.to(raw.device)[:, None]]
-                if distance is not None and features is not None:
-                    own += [distance[:, None], features[:, : 0 if layout.task.has_classes else None]]
-                columns = [layout.arrange(part) for part in outputs]
-                labelled, positions = seen.labelled(plan, columns[1]), columns[0].shape[1]
-                tally.add(seen, plan, target, labelled.any(1))
-                columns.append(torch.arange(positions, device=raw.device)[:, None].expand(len(raw), -1, -1))
-                columns += [part[:, None].expand(-1, positions, -1) for part in own]
-                sample.add(sample_keys(batch.rows, positions, labelled), *columns)
-                if along:
-                    padded |= seen.unpadded(plan.sites[-1]) is not None
-                    size = max(32, min(WHOLE_EXAMPLES, WHOLE_VALUES // raw[0].numel()))
-                    whole = wholes.setdefault(tuple(raw.shape[1:]), Sample(size))
-                    target = target.double().where(labelled[:, layout.positions(raw)], math.nan)
-                    if len(wholes) == 1:
-                        flat = [part.flatten(1) for part in (outputs[0], target, raw)]
-                        whole.add(sample_keys(batch.rows, 1, labelled.any(1)), *flat, *own)
-        return sample, wholes, padded, tally.reduced()
+                seen = trace(network, names, posterior.plan, batch.inputs)
+                collected.add(posterior, seen, checked_targets(seen, posterior.plan, batch, val), batch.rows)
+        collected.tally.reduced()
+        return collected
 
-    samples, wholes, padded, tallies = zip(*val.ranks.gather(collect), strict=True)
-    merged = Sample.merged(list(samples))
-    check_rows(len(merged[0]) if merged else 0, MIN_VALIDATION_ROWS, val)
-    output, target, raw, position, place, *joint = merged
-    if not all(part.isfinite().all() for part in (raw, *joint)):
+    shares = val.ranks.gather(collect)
+    columns = NamedSample.columns([share.rows for share in shares if share.rows is not None])
+    check_rows(len(columns.get("raw", ())), MIN_VALIDATION_ROWS, val)
+    if not all(columns[name].isfinite().all() for name in ("raw", "distance") if name in columns):
         raise GAPAError(
             "The model's gradients or activations hold NaN or infinity on the validation data. Look for a "
             "square root or a division at zero in forward, or choose later layers with layers=."
         )
-    examples, shapes = None, {shape for share in wholes for shape in share}
+    examples, shapes = None, {shape for share in shares for shape in share.shapes}
     if len(shapes) == 1:
-        parts = Sample.merged([whole for share in wholes for whole in share.values()])
-        examples = _rows(*(part.view(-1, *min(shapes)) for part in parts[:3]), *parts[3:])
+        whole = NamedSample.columns([share.examples for share in shares if share.examples is not None])
+        shaped = {name: whole[name].view(-1, *min(shapes)) for name in ("output", "target", "raw")}
+        examples = ValidationRows(**whole | shaped | {"place": whole["place"][:, 0]})
     if steps is None:
-        steps = examples is not None and not any(padded) and 0 < int(position.max()) < MOST_STEPS
-    rows = replace(_rows(output, target, raw, place, *joint), position=position if steps else None)
-    return Validation(rows, examples, *Tally.merged(list(tallies)))
+        steps = examples is not None and not any(share.padded for share in shares)
+        steps = steps and 0 < int(columns["position"].max()) < MOST_STEPS
+    rows = ValidationRows(**columns | {"place": columns["place"][:, 0]})
+    rows = rows if steps else replace(rows, position=None)
+    return Validation(rows, examples, *Tally.merged([share.tally for share in shares]))
 
 
-def _rows(*columns: Tensor) -> ValidationRows:
-    output, target, raw, place, *joint = columns
-    return ValidationRows(output, target, raw, place[:, 0], *joint)
+class _Collected:
+    """One rank's sample of rows and, for a regression along positions, of whole examples."""
+
+    def __init__(self, binning: bool) -> None:
+        self.binning, self.tally, self.padded = binning, Tally(), False
+        self.shapes: set[tuple[int, ...]] = set()
+        self.rows: NamedSample | None = None
+        self.examples: NamedSample | None = None
+
+    def add(self, posterior: Posterior, seen: Trace, target: Tensor, numbers: Tensor) -> None:
+        plan, layout, measured = posterior.plan, posterior.plan.layout, posterior.measure(seen)
+        outputs = {"output": precise(seen.output.detach()), "target": target, "raw": measured.raw}
+        columns = {name: layout.arrange(part) for name, part in outputs.items()}
+        labelled, device = seen.labelled(plan, columns["target"]), measured.raw.device
+        self.tally.add(seen, plan, target, labelled.any(1))
+        # `(batch, positions or 1, width)`.
+        own = {"place": numbers.to(device)[:, None, None]}
+        if measured.distance is not None and measured.features is not None:
+            own["distance"] = measured.distance.view(len(labelled), -1, 1)
+            if not layout.task.has_classes:
+                own["features"] = measured.features.reshape(*own["distance"].shape[:2], -1)
+        columns |= own | {"position": torch.arange(labelled.shape[1], device=device)[:, None]}
+        if measured.unpadded is not None:
+            columns["example_distance"] = measured.unpadded.nanmean(1)[:, None, None]
+        if self.binning:
+            logits, classes = columns["output"], columns["target"]
+            means, counts = (
+                part.view(*labelled.shape, -1)
+                for part in binned(logits.flatten(0, 1), classes.flatten(0, 1).clamp_min(0))
+            )
+            columns |= {
+                "output": means,
+                "log_counts": counts,
+                "classes": classes,
+                "target": classes.clamp_max(0),
+            }
+            columns["raw"] = columns["raw"].mean(-1, keepdim=True)
+        self.rows = self.rows or NamedSample(
+            max(
+                2048,
+                min(VALIDATION_ROWS, VALIDATION_VALUES // (columns["output"].shape[-1] * (1 + self.binning))),
+            )
+        )
+        expanded = {name: part.expand(*labelled.shape, -1) for name, part in columns.items()}
+        self.rows.add_named(sample_keys(numbers, labelled.shape[1], labelled), expanded)
+        if layout.positional and not layout.task.has_classes:
+            self.padded |= seen.unpadded(plan.sites[-1]) is not None
+            self.shapes.add(tuple(target.shape[1:]))
+            size = WHOLE_VALUES // (target[0].numel() + sum(part[0].numel() for part in own.values()) // 3)
+            self.examples = self.examples or NamedSample(max(32, min(WHOLE_EXAMPLES, size)))
+            if len(self.shapes) == 1:
+                outputs["target"] = target.double().where(labelled[:, layout.positions(target)], math.nan)
+                flat = {name: part.flatten(1) for name, part in (outputs | own).items()}
+                self.examples.add_named(sample_keys(numbers, 1, labelled.any(1)), flat)
 
 
 def checked_targets(seen: Trace, plan: Plan, batch: Batch, reader: Reader) -> Tensor:

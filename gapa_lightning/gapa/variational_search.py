@@ -129,5 +129,5 @@ def _checked_rows(
     posterior = Posterior(dataclasses.replace(posterior.plan, joint_site=None), posterior.gps, None)
     found = read_validation(setup.network, setup.val, posterior, setup.val.batches(CHECKED_ROWS))
     if announce:
-        check_validation(setup, found, trained_on)
+        check_validation(setup, posterior, found, trained_on)
     return found.rows[~found.rows.reserved]

@@ -66,3 +66,18 @@ class Sample:
             return []
         whole._trim()
         return whole.parts[0][1:]
+
+
+class NamedSample(Sample):
+    """One whose columns have names."""
+
+    names: list[str]
+
+    def add_named(self, keys: Tensor, columns: dict[str, Tensor]) -> None:
+        self.names = list(columns)
+        self.add(keys, *columns.values())
+
+    @staticmethod
+    def columns(samples: list["NamedSample"]) -> dict[str, Tensor]:
+        merged = Sample.merged([*samples]) if samples else []
+        return dict(zip(samples[0].names, merged, strict=True)) if merged else {}

@@ -62,8 +62,6 @@ class BackboneModule(EitherModule):
     input_scale: Tensor
     target_mean: Tensor
     target_scale: Tensor
-    # Lets gapa/mlp_shortcut.py run the three steps of `forward` itself.
-    _is_scaled_mlp = True
 
     def __init__(
         self,
@@ -103,14 +101,11 @@ class BackboneModule(EitherModule):
 
     def forward(self, x: Tensor) -> Tensor:
         """`(batch, ...)` to `(batch, outputs)`."""
-        return self._in_units(self.network(self._standardised(x)))
+        return torch.addcmul(self.target_mean, self.network(self._standardised(x)), self.target_scale)
 
     def _standardised(self, x: Tensor) -> Tensor:
         mean = self.input_mean
         return ((x if x.shape[1:] == mean.shape else self._flatten(x)) - mean) / self.input_scale
-
-    def _in_units(self, output: Tensor) -> Tensor:
-        return torch.addcmul(self.target_mean, output, self.target_scale)
 
     def _flatten(self, x: Tensor) -> Tensor:
         if not self.network:

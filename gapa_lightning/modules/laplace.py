@@ -5,6 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from gapa_lightning.calibration.fitted import Measurement
 from gapa_lightning.calibration.prediction import AnyPrediction
 from gapa_lightning.compat.lightning import save_hyperparameters
 from gapa_lightning.errors import GAPAError, check_choice, check_positive
@@ -93,7 +94,7 @@ class LaplaceModule(FrozenBackboneModule):
                 self._built = fitted.approximation(self.network, self.options.output), fitted
             (approximation, fitted), mean = self._built, select_output(self.network(x), self.options.output)
             raw = approximation.variance(x.clone()).view(mean.shape)
-            return fitted.calibration.predict(fitted.layout, mean, raw)
+            return fitted.calibration.predict(fitted.layout, mean, Measurement(raw))
 
     @property
     def _splitter(self) -> Splitter:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gapa_lightning.calibration.fitted import Measurement
 from gapa_lightning.calibration.fitting import fit_calibration
 from gapa_lightning.calibration.prediction import Prediction
 from gapa_lightning.calibration.rows import ValidationRows
@@ -60,7 +61,7 @@ class Predictor:
         if self.fitted.calibration is None:
             return plain
         layout, raw = self.fitted.scalers.layout, plain.epistemic
-        prediction = self.fitted.calibration.predict(layout, plain.mean, raw, _distance(plain))
+        prediction = self.fitted.calibration.predict(layout, plain.mean, Measurement(raw, _distance(plain)))
         # A class's score keeps the GP's own variance, since it is no logit.
         own: Any = {"variance": plain.variance, "epistemic": raw} if layout.task.has_classes else {}
         return dataclasses.replace(prediction, **own)

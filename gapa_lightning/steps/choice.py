@@ -1,5 +1,6 @@
 """Deciding how a model is called and where its targets come from: by its steps, or by its batches' form."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ from torch import nn
 from gapa_lightning.calibration.checks import LEAST_SKILL
 from gapa_lightning.calibration.inspection import inspect_model
 from gapa_lightning.calibration.layout import OutputLayout
+from gapa_lightning.calibration.rows import ValidationRows
 from gapa_lightning.compat.lightning import has_forward, rank_zero_info
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.loading.reader import RawBatch, Reader
@@ -20,6 +22,7 @@ from gapa_lightning.steps.comparisons import Doubt, find_comparisons
 from gapa_lightning.steps.probing import Reading, probe
 from gapa_lightning.steps.sandbox import Recording, Sandbox, has_step
 from gapa_lightning.steps.splitter import Splitter
+from gapa_lightning.steps.tokens import needs_shift
 from gapa_lightning.tracing.borrowing import borrowed
 from gapa_lightning.tracing.call import BoundCall, Call
 
@@ -43,6 +46,16 @@ class _Choice:
         self.base, self.val, self.trainer, code = base, val, trainer, base.code
         call = Call(inputs_from="whole" if "predict" in code else "form", needs=sorted(code))
         self.form = Reading(call, base.output, task)
+        # Where the form cannot be read at all, the error comes when that reading is tried.
+        with suppress(Exception), borrowed(base.model):
+            network = self.form.bound(base)
+            batches = (
+                found
+                for raw in val.first_batches()
+                for found in Splitter(network, task, trainer).validation(raw)
+            )
+            if any(needs_shift(network, batch) for batch in itertools.islice(batches, 1)):
+                self.form = replace(self.form, call=replace(call, shift=True))
         # The watched step, and why it was not followed.
         self.recordings: list[Recording] = []
         self.doubt: str | None = None
@@ -172,5 +185,6 @@ def _skill(network: BoundCall, layout: OutputLayout, val: Reader) -> float:
             parts.append((output[labelled].cpu(), target[labelled].cpu()))
             if (values := values + parts[-1][0].numel()) > SCORED_VALUES:
                 break
-    skill = layout.task.skill(*(torch.cat(column) for column in zip(*parts, strict=True)))[0]
+    output, target = (torch.cat(column) for column in zip(*parts, strict=True))
+    skill = layout.task.skill(ValidationRows(output, target, output, torch.arange(len(output))))[0]
     return skill if skill == skill else -torch.inf

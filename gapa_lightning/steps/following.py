@@ -1,5 +1,6 @@
 """From one watched step to the model's calls in it, each with the targets of its output."""
 
+import functools
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
@@ -15,9 +16,12 @@ from gapa_lightning.loading.unpacking import Examples, Inputs
 from gapa_lightning.steps.comparisons import Comparison, Doubt, find_comparisons
 from gapa_lightning.steps.sandbox import ModuleCall, Recording
 from gapa_lightning.steps.tape import Node, ancestors
+from gapa_lightning.steps.tokens import is_shifted
 from gapa_lightning.steps.units import Labels, carry_back, merged
 from gapa_lightning.tracing.call import BoundCall
 from gapa_lightning.tracing.tracer import Tracer
+
+_SOFTMAX, _LOG_SOFTMAX = (functools.partial(link, dim=-1) for link in (torch.softmax, torch.log_softmax))
 
 
 @dataclass
@@ -37,11 +41,10 @@ class LabelledCall:
         tensors = dict(located_tensors(self.result))
         given = {id(tensors[place]): value for place, value in values.items()}
         blank = torch.tensor(math.nan, dtype=torch.float64)
-        return network.select(
-            map_tensors(
-                self.result, lambda t: given[id(t)] if id(t) in given else blank.to(t.device).expand(t.shape)
-            )
+        picked = network.select(
+            map_tensors(self.result, lambda t: given.get(id(t), blank).to(t.device).expand(t.shape))
         )
+        return picked[..., 0] if any(self.parts[place].indexed for place in values) else picked
 
     def examples(self, network: BoundCall) -> tuple[str, Examples] | None:
         """The task and the targets of the part that `output` picks. None if no loss reads it."""
@@ -55,9 +58,15 @@ class LabelledCall:
                 target = torch.atleast_1d(
                     self.picked(network, {p: labels.target for p, labels in parts.items()})
                 )
-                return task, Examples(
-                    self.inputs, _as_targets(task, target, network.select(self.result)), True
-                )
+                if any(labels.indexed for labels in parts.values()):
+                    target = target.nan_to_num(IGNORED).long()
+                else:
+                    target = _as_targets(task, target, network.select(self.result))
+                # A Hugging Face model shifts its labels, even those that were shifted already.
+                own = self.inputs.kwargs.get("labels")
+                if isinstance(own, Tensor) and own.shape == target.shape and is_shifted(self.inputs, own):
+                    target = own
+                return task, Examples(self.inputs, target, True)
         return None
 
 
@@ -144,12 +153,8 @@ def _find_anchor(
     for key, (seen, plain) in pairs.items():
         seen = seen.reshape(plain.shape)
         # A step may take the logits, where `forward` goes on to probabilities.
-        links = (
-            []
-            if comparison.task == "regression"
-            else [seen.sigmoid(), seen.softmax(-1), seen.log_softmax(-1)]
-        )
-        if any(_agree(form, plain) for form in (seen, *links)):
+        links = () if comparison.task == "regression" else (Tensor.sigmoid, _SOFTMAX, _LOG_SOFTMAX)
+        if seen.equal(plain) or _agree(seen, plain) or any(_agree(link(seen), plain) for link in links):
             return key, None
     for key, (seen, plain) in pairs.items():
         seen = seen.reshape(plain.shape)
@@ -186,10 +191,13 @@ def _agree(seen: Tensor, plain: Tensor, line: Tensor | None = None) -> bool:
 
 
 def _in_units(labels: Labels, shape: torch.Size, line: Tensor | None) -> Labels:
+    shape = torch.Size([*shape[:-1], 1]) if labels.indexed else shape
     target, compared, level = (part.reshape(shape) for part in (labels.target, labels.compared, labels.level))
     if line is not None and labels.task == "regression":
         target = target * line[0].to(target) + line[1].to(target)
-    return Labels(labels.task, target.reshape(shape), compared, level, labels.plain and line is None)
+    return Labels(
+        labels.task, target.reshape(shape), compared, level, labels.plain and line is None, labels.indexed
+    )
 
 
 def _as_targets(task: str, target: Tensor, output: Tensor) -> Tensor:

@@ -45,7 +45,10 @@ class Reading:
     def __str__(self) -> str:
         source = "predict" if "predict" in self.call.needs else self.call.module or "forward"
         part = "" if self.output is None else f", at {self.output!r},"
-        target = f"the target of {self.loss}" if self.loss else "the batch's target"
+        target = (
+            "the next token" if self.call.shift and self.call.targets_from == "form" else "the batch's target"
+        )
+        target = f"the target of {self.loss}" if self.loss else target
         return f"the output of {source}{part} predicts {target}" + f" ({self.remark})" * bool(self.remark)
 
 
@@ -144,7 +147,9 @@ def _agrees_with_form(found: Examples, network: BoundCall, base: BoundCall, reco
     if network.call.module or network.output != base.output or "predict" in base.code:
         return False
     try:
-        (form,) = Splitter(replace(base, call=Call()), None).validation(RawBatch(recording.batch))
+        (form,) = Splitter(replace(base, call=Call(shift=network.call.shift)), None).validation(
+            RawBatch(recording.batch)
+        )
     except GAPAError:
         return False
     alike = same_values(form.inputs, found.inputs) and same_but_for_ones(

@@ -1,6 +1,7 @@
 """Finding the inputs and the targets in each batch, in the way that a `Call` names."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +23,7 @@ from gapa_lightning.loading.unpacking import (
 from gapa_lightning.steps.comparisons import Doubt
 from gapa_lightning.steps.following import follow
 from gapa_lightning.steps.sandbox import ModuleCall, Recording, Sandbox, has_step
+from gapa_lightning.steps.tokens import shifted
 from gapa_lightning.tracing.borrowing import borrowed
 from gapa_lightning.tracing.call import BoundCall
 
@@ -64,15 +66,16 @@ class Splitter:
 
     def _examples(self, raw: RawBatch, own_step: str) -> list[Examples]:
         if self.call.targets_from == "form":
-            return [self._by_form(raw)]
+            found = self._by_form(raw)
+            return [replace(found, target=shifted(found.inputs, found.target)) if self.call.shift else found]
         failure: Exception | None = None
         steps = [self.settled[own_step]] if own_step in self.settled else [own_step, self.call.targets_from]
         with borrowed(self.network.model):
             for step in (step for step in dict.fromkeys(steps) if step and has_step(self.live, step)):
                 try:
-                    if found := self._followed(self.sandbox.run(step, raw)):
+                    if followed := self._followed(self.sandbox.run(step, raw)):
                         self.settled[own_step] = step
-                        return found
+                        return followed
                 except Exception as error:
                     failure = error
         if isinstance(failure, Doubt):

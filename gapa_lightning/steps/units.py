@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,8 @@ LINKS |= dict.fromkeys(("sigmoid", "log_sigmoid", "special_expit"), "binary")
 AFTER_LINKS = ("log", "clamp", "clip", "clamp_min")
 # A map must be affine this many typical errors away, so that a clamp shows before a later batch meets it.
 REACH = 30
+# Beyond this, one-hot targets would cost many times the model's own pass.
+MANY_CLASSES = 256
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,7 @@ class Labels:
         compared: Which entries reach a loss at all, whatever their weight there.
         level: For amounts, the quantile that the loss aims at.
         plain: Whether no batch could have an entry that is masked, or a target that the step changed.
+        indexed: Whether the tensors' last axis has size 1 and `target` holds class indices, for many classes.
     """
 
     task: str
@@ -37,6 +41,7 @@ class Labels:
     compared: Tensor
     level: Tensor
     plain: bool
+    indexed: bool = False
 
 
 class _Path:
@@ -93,6 +98,10 @@ def carry_back(
     recording: Recording, anchor: Node, comparisons: Sequence[Comparison], task: str | None
 ) -> Labels:
     """`comparisons` all read `anchor`. `task` is the user's, or the one that earlier batches showed."""
+    if task in (None, "classification") and len(comparisons) == 1:
+        with suppress(RuntimeError):
+            if (labels := _by_index(recording, anchor, comparisons[0])) is not None:
+                return labels
     paths = [_Path(recording.tape, anchor, comparison) for comparison in comparisons]
     tasks, targets = zip(*(_target(p, c, task) for p, c in zip(paths, comparisons, strict=True)), strict=True)
     if len(set(tasks)) > 1 or task not in (None, tasks[0]):
@@ -113,6 +122,37 @@ def carry_back(
         counts, level = slopes(torch.full_like(output, 0.5)) > 0, torch.full_like(output, 0.5)
     plain = plain and all(comparison.is_plain for comparison in comparisons)
     return Labels(tasks[0], target.where(counts, math.nan), compared, level, plain)
+
+
+def _by_index(recording: Recording, anchor: Node, comparison: Comparison) -> Labels | None:
+    """Where a loss reads whole rows of many logits, their numbers are sent down the path in their place."""
+    logits, compared, labels = anchor.value.detach(), comparison.compared.value.detach(), comparison.target
+    classes, tape = logits.shape[-1], recording.tape
+    if comparison.task != "classification" or labels.is_floating_point() or not classes >= MANY_CLASSES:
+        return None
+    nodes = tape.descendants([anchor]) & set(ancestors([comparison.compared]))
+    if compared.shape[1:2] != (classes,) or any(node.weighted for node in nodes - {anchor}):
+        return None
+    count = logits.numel() // classes
+    numbers = torch.arange(count, device=logits.device).double().view(*logits.shape[:-1], 1).expand_as(logits)
+    links = [node for node in nodes - {anchor} if node.name == "log_softmax"]
+    rows = tape.replay(anchor, numbers, nodes, links)[comparison.compared].select(1, 0).flatten()
+    rows = rows.nan_to_num(0).long().clamp(0, count - 1)
+    own, seen = (
+        logits[..., :8].reshape(count, 8)[rows].float(),
+        compared[:, :8].movedim(1, -1).reshape(-1, 8).float(),
+    )
+    if not torch.allclose(own.log_softmax(1), seen.log_softmax(1), atol=1e-3):
+        return None
+    known, plain = labels != comparison.options.get("ignore_index", IGNORED), comparison.is_plain
+    if comparison.node.value.ndim:
+        slopes, unmasked = _loss_slopes(recording, comparison.node, [comparison], [])
+        known, plain = known & (slopes(torch.ones_like(labels, dtype=torch.float64)) > 0), plain and unmasked
+    target = numbers.new_full((count,), math.nan)
+    target[rows[known.flatten()]] = labels[known].double()
+    target = target.view(*logits.shape[:-1], 1)
+    read = torch.zeros(count, dtype=torch.bool, device=rows.device).index_fill(0, rows, True).view_as(target)
+    return Labels("classification", target, read, torch.full_like(target, 0.5), plain, indexed=True)
 
 
 def merged(targets: Sequence[Tensor]) -> Tensor:

@@ -12,7 +12,7 @@ MOVED = {
     "prediction": {name: f":{name}" for name in ("Prediction", "RegressionPrediction", "ClassPrediction")},
     "datamodules.table.module": {"TableDataModule": "datamodules:TableDataModule"},
     "gapa.calibration": {"Calibration": "gapa.posterior:FittedGAPA", "Posterior": "gapa.posterior:Posterior"},
-    "gapa.chain": {"Chain": "gapa.mlp_shortcut:PlainMLP"},
+    "gapa.chain": {"Chain": "storage.class_paths:Dropped"},
     "gapa.head": {"Head": "calibration.fitted:Calibration"},
     "gapa.joint": {
         "Familiarity": "calibration.familiarity:Familiarity",
@@ -25,6 +25,10 @@ MOVED = {
     "gapa.table": {"VarianceTable": "gapa.variance_table:VarianceTable"},
     "nngp.calibration": {"Calibration": "nngp.fitted:PickledCalibration"},
 }
+
+
+class Dropped:
+    """What a pickle holds and this release no longer uses."""
 
 
 class _MovedModule(ModuleType):

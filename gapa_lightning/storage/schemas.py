@@ -25,7 +25,7 @@ SCHEMAS = {
     # The calibration, which all methods share. A noise law is stored with one more key, "law", its name.
     "calibration": Schema(
         "constant baseline familiarity noise conformal",
-        added=_absent("bounds copula offsets class_scores"),
+        added=_absent("bounds copula offsets class_scores examples"),
         **_WEIGHTS,
     ),
     "layout": Schema("ndim channel_shape positional", task="task_name", added={"link": None}),
@@ -39,13 +39,14 @@ SCHEMAS = {
     "bounds": Schema("low high inferred"),
     "copula": Schema("shape loadings largest conformal"),
     "class scores": Schema("scores counts"),
-    "prediction": Schema(_PREDICTION, added=_absent("_distance")),
+    "prediction": Schema(_PREDICTION, added=_absent("_distance _position_novelty")),
     "regression prediction": Schema(
         f"{_PREDICTION} _noise _positional",
-        added=_absent("_distance _slopes _shift _bias _bounds _copula _step"),
+        added=_absent("_distance _position_novelty _slopes _shift _bias _bounds _copula _step"),
     ),
     "class prediction": Schema(
-        f"{_PREDICTION} _temperature _class_axis", added=_absent("_distance _link _offsets _class_scores")
+        f"{_PREDICTION} _temperature _class_axis",
+        added=_absent("_distance _position_novelty _link _offsets _class_scores"),
     ),
     # GAPA. The search's parameters are `log_weights`, and `sites.N.` with `factor`, `stretch`, `log_signal`.
     "gapa": Schema("posterior", head="calibration"),
@@ -53,9 +54,9 @@ SCHEMAS = {
     "posterior": Schema("plan gps stored", added=_absent("extent")),
     "plan": Schema(
         "sites joint_site joint_sequence output layout",
-        added={"call": None, "output_size": 1.0, "unsaved": None},
+        added={"call": None, "output_size": 1.0, "unsaved": None, "by_position": False, "probes": None},
     ),
-    "call": Schema("module inputs_from targets_from units needs"),
+    "call": Schema("module inputs_from targets_from units needs", added={"shift": False}),
     "site": Schema(
         "module function call calls ndim batch_axis interleaved neuron_axis neurons overwritten",
         added={"rows": "example", "operand": 0},

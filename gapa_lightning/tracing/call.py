@@ -25,6 +25,7 @@ class Call(Record, schema="call"):
         targets_from: "form", or the name of the step whose loss gives them.
         units: Slopes and intercepts `(2, channels)` from the step's output to that of plain eval mode.
         needs: The names of the `UserCode` that the fit used.
+        shift: Whether the batch's labels are a causal model's own inputs, and so one position behind.
     """
 
     module: str = ""
@@ -32,6 +33,7 @@ class Call(Record, schema="call"):
     targets_from: str = "form"
     units: Tensor | None = None
     needs: list[str] = field(default_factory=list)
+    shift: bool = False
 
 
 class UserCode(dict[str, Any]):

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gapa_lightning.loading.unpacking import Inputs
+
 # An additive attention mask hides a position with -inf or with a large negative number.
 HIDDEN_BELOW = -1e3
 
@@ -48,3 +50,9 @@ def packed_places(batch_sizes: Tensor, order: Tensor) -> tuple[tuple[Tensor, Ten
     present = torch.arange(len(order), device=order.device) < batch_sizes.to(order.device)[:, None]
     steps, ranks = present.nonzero(as_tuple=True)
     return (order[ranks], steps), present.T[order.argsort()]
+
+
+def declared_mask(inputs: Inputs) -> Tensor | None:
+    """`(batch, positions)`, by the argument through which Hugging Face models are told of padding."""
+    mask = inputs.kwargs.get("attention_mask")
+    return mask != 0 if isinstance(mask, Tensor) and mask.ndim == 2 else None

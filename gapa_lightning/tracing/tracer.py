@@ -43,6 +43,7 @@ POINTWISE = {
 # These hide their activations inside one call, so their result is a site whose activation is the identity.
 RECURRENT = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 FUSED = {F.glu: "glu"} | {getattr(torch, f"{name}_cell"): f"{name}_cell" for name in RECURRENT.values()}
+HEADS = {F.linear, F.conv1d, F.conv2d, F.conv3d}
 ALWAYS_SITES = {*POINTWISE.values(), *FUSED.values()}
 ALWAYS_SITES |= {name + suffix for name in RECURRENT.values() for suffix in ("", " state")}
 
@@ -83,6 +84,8 @@ class Tracer(TorchFunctionMode):
         self.occasional = {key.function for key in wanted} - ALWAYS_SITES
         self.unpadded: Tensor | None = None
         self.recording = False
+        # The input and the weight of the latest linear layer that was recorded.
+        self.head: tuple[Tensor, Tensor] | None = None
         self.settings = ExitStack()
 
     def run(self, model: Callable[..., Any], inputs: Inputs) -> Any:
@@ -117,7 +120,9 @@ class Tracer(TorchFunctionMode):
         if func in RECURRENT:
             return self._recurrent(func, args, kwargs)
         result = func(*args, **kwargs)
-        if func in FUSED:
+        if func in HEADS:
+            self.head = args[:2] if self.recording and len(args) > 1 else None
+        elif func in FUSED:
             key = self._next_key(FUSED[func], self._caller())
             self._record_result(key, result[0] if isinstance(result, tuple) else result)
         elif func in MASKED_CALLS and (unpadded := MASKED_CALLS[func](args, kwargs)) is not None:

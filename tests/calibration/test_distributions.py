@@ -10,7 +10,7 @@ import torch
 
 import gapa_lightning as gl
 from gapa_lightning.calibration.bounds import Bounds
-from gapa_lightning.calibration.fitted import Calibration
+from gapa_lightning.calibration.fitted import Calibration, Measurement
 from gapa_lightning.calibration.layout import OutputLayout
 from gapa_lightning.calibration.noise.law import Conditions
 from gapa_lightning.calibration.noise.learned import LearnedNoise
@@ -35,7 +35,7 @@ def spline(bias=0.0):
 def predicted(law, bounds=None):
     variance = torch.tensor([4.0, 0.01]).double()
     calibration = Calibration(variance, variance, 0 * variance, variance, None, law, bounds=bounds)
-    return calibration.predict(OutputLayout("regression", 2, [2], False), MEAN, 0 * MEAN)
+    return calibration.predict(OutputLayout("regression", 2, [2], False), MEAN, Measurement(0 * MEAN))
 
 
 @pytest.fixture(params=[mixture, spline, lambda: spline(0.3)], ids=["mixture", "spline", "biased"])

@@ -92,3 +92,30 @@ def test_a_gaussian_interval_and_the_tables_stay_constants_of_a_small_graph():
     graph = gl.fit(model, *[loader(x, x[:, 0])] * 2, **PAPER).export(x).graph
     assert len(graph.nodes) < 150
     assert not any(node.target is torch.ops.aten.gather.default for node in graph.nodes)
+
+
+class Mixed(nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.embed, self.net = nn.Embedding(5, 2), mlp(7, outputs)
+
+    def forward(self, numbers, codes):
+        return self.net(torch.cat([numbers, self.embed(codes).flatten(1)], 1))
+
+
+@pytest.mark.parametrize("named", [False, True])
+@pytest.mark.parametrize("outputs", [1, 40])
+def test_several_inputs_and_integer_ones_are_exported(named, outputs, tmp_path):
+    model, numbers, codes = Mixed(outputs), torch.randn(200, 3), torch.randint(5, (200, 2))
+    y = torch.randn(200, 1) if outputs == 1 else torch.randint(outputs, (200,))
+    gapa = gl.fit(
+        model, *([((numbers[rows], codes[rows]), y[rows])] for rows in (slice(100), slice(100, None)))
+    )
+    inputs = {"numbers": numbers[:9], "codes": codes[:9]}
+    program = gapa.export(
+        {name: part[:4] for name, part in inputs.items()} if named else (numbers[:4], codes[:4])
+    )
+    torch.export.save(program, tmp_path / "gapa.pt2")
+    module = torch.export.load(tmp_path / "gapa.pt2").module()
+    found = module(**inputs) if named else module(*inputs.values())
+    torch.testing.assert_close(found, gapa(**inputs)._exported(0.9), rtol=1e-4, atol=1e-6)

@@ -4,6 +4,7 @@ import torch
 import gapa_lightning as gl
 from gapa_lightning.datamodules import ToyDataModule
 from gapa_lightning.gapa.distance import store_vectors
+from gapa_lightning.gapa.embedding import fit_embedding
 from gapa_lightning.metrics import UnfamiliarAUROC
 from tests.support import loader, mlp
 
@@ -61,3 +62,15 @@ def test_the_distance_is_to_the_nearest_centre_and_centres_cover_better_than_row
     nearest = torch.cdist(points.double(), stored.vectors.double()).amin(1).float()
     torch.testing.assert_close(stored.distance(points), nearest.clamp_min(1e-5), rtol=1e-3, atol=1e-4)
     assert nearest.square().mean() < 0.85 * torch.cdist(points, rows).amin(1).square().mean()
+
+
+@pytest.mark.parametrize("rank", [8, 600])
+def test_a_wide_layers_directions_are_the_principal_ones(rank):
+    directions = torch.linalg.qr(torch.randn(700, rank)).Q.T
+    sample = torch.randn(1000, rank) / torch.arange(1, rank + 1) @ directions + 3
+    embedding, centred = fit_embedding(sample, False), sample - sample.mean(0)
+    assert embedding.basis.shape[1] == min(rank, 256)
+    expected = torch.linalg.svdvals(centred)[: min(rank, 50)]
+    torch.testing.assert_close(
+        (centred @ embedding.basis).norm(dim=0).flip(0)[:50], expected, rtol=1e-3, atol=0
+    )

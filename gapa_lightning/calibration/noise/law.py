@@ -40,12 +40,12 @@ class Distribution:
 
 @dataclass(frozen=True)
 class Conditions:
-    """What a law may depend on. All but `features` broadcast against `mean`.
+    """What a law may depend on. All broadcast against `mean`, and `features` has one more axis.
 
     Attributes:
         total: The variance that the weights θ give.
         unfamiliar: From 0 among the validation rows to 1 far from them.
-        features: Any further numbers about each example, `(batch, features)`.
+        features: Any further numbers about each example or position.
         position: The index of the step, where the output runs along steps.
     """
 

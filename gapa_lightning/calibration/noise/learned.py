@@ -52,9 +52,9 @@ class LearnedNoise(NoiseLaw, schema="learned noise"):
     def fit(
         cls, rows: ValidationRows, total: Tensor, censored: Tensor, start: NoiseLaw | None
     ) -> tuple[Self, Tensor | float]:
-        output = rows.output.double()
+        output, features = rows.output.double(), None if rows.features is None else rows.features[:, None]
         conditions = Conditions(
-            output, rows.raw.double(), total, rows.distance, None, rows.features, rows.position
+            output, rows.raw.double(), total, rows.distance, None, features, rows.position
         )
         law = start if isinstance(start, cls) else cls._from(conditions, start, rows.output.dtype)
         values = _spread_out(rows, censored)
@@ -79,7 +79,7 @@ class LearnedNoise(NoiseLaw, schema="learned noise"):
         # A network is too sure of the rows that it was trained on, so others set the final size and shape.
         left, change = left.first(count := rows_to_fit(output.shape[1])), 0 * output[:count, :, None]
         for fold, network in enumerate(networks):
-            outputs = network(left.ranks, None if rows.features is None else rows.features[:count])
+            outputs = network(left.ranks, None if features is None else features[:count])
             change = change + outputs * (fold_of(rows.place[:count]) == fold)[:, None, None]
         left = replace(
             left, log_slopes=left.log_slopes + change[..., :KNOTS], lean=left.lean + change[..., KNOTS]

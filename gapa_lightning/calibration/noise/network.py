@@ -33,13 +33,10 @@ class LawNetwork(Record, schema="law network"):
     constant: Tensor
 
     def __call__(self, ranks: Tensor, features: Tensor | None) -> Tensor:
-        """`features` is `(batch, features)`, and `ranks` has the output's shape and one more axis."""
+        """Both have the output's axes, and one more."""
         hidden = exact_matmul(ranks, self.ranks).add_(self.channels)
         if self.features is not None and features is not None:
-            shape = [-1, *[1] * (ranks.ndim - 2)] if ranks.ndim > 1 else []
-            hidden = hidden.add_(
-                exact_matmul(features.to(ranks.dtype), self.features).view(*shape, hidden.shape[-1])
-            )
+            hidden = hidden.add_(exact_matmul(features.to(ranks.dtype), self.features))
         return exact_matmul(hidden.tanh_(), self.outputs).add_(self.constant).clamp_(-LIMIT, LIMIT)
 
     def __truediv__(self, divisor: int) -> "LawNetwork":

@@ -1,6 +1,7 @@
 """What all predictions share."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import field
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gapa_lightning.calibration.conformal import Conformal
+from gapa_lightning.calibration.prediction.deferred import Deferred, DeferredField, later
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.records import Record
 
@@ -48,11 +50,19 @@ class Prediction(Record, schema="prediction"):
     epistemic: Tensor
     _novelty: Tensor | None = field(default=None, repr=False, kw_only=True)
     _distance: Tensor | None = field(default=None, repr=False, kw_only=True)
+    _position_novelty: Tensor | None = field(default=None, repr=False, kw_only=True)
     _conformal: Conformal | None = field(default=None, repr=False, kw_only=True)
     # The baseline's one fitted figure for each output: a variance, or a temperature.
     _constant: Tensor | None = field(default=None, repr=False, kw_only=True)
 
-    _per_example: ClassVar[tuple[str, ...]] = ("mean", "variance", "epistemic", "_novelty", "_distance")
+    _per_example: ClassVar[tuple[str, ...]] = (
+        "mean",
+        "variance",
+        "epistemic",
+        "_novelty",
+        "_distance",
+        "_position_novelty",
+    )
 
     @property
     def novelty(self) -> Tensor:
@@ -71,9 +81,38 @@ class Prediction(Record, schema="prediction"):
         """
         return _measured("distance", self._distance)
 
+    @property
+    def position_novelty(self) -> Tensor:
+        """`novelty` for each token or pixel: shaped like `mean` without its classes or channels.
+
+        It is NaN at padding. In a causal model no later token changes it.
+        """
+        if self._position_novelty is None:
+            raise GAPAError(
+                "position_novelty was not fitted. It needs GAPA with joint=True, an output along tokens or "
+                "pixels, and a last hidden layer with the same positions. An earlier release's file has none."
+            )
+        return self._position_novelty
+
     def __getitem__(self, rows: slice | Tensor) -> Self:
-        values: dict[str, Any] = {name: getattr(self, name) for name in self._per_example}
-        return dataclasses.replace(self, **{name: v[rows] for name, v in values.items() if v is not None})
+        return self._with(**{name: later(lambda v: v[rows], v) for name, v in self._own().items()})
+
+    def to(self, device: torch.device | str) -> Self:
+        """A copy whose tensors are on `device`."""
+        values = {name: v for name, v in vars(self).items() if isinstance(v, Tensor | Record | Deferred)}
+        return self._with(**{name: later(lambda v: v.to(device), v) for name, v in values.items()})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def _own(self) -> dict[str, Any]:
+        """The fields with a row for each example. Here and in `_with`, none is computed that was put off."""
+        return {name: vars(self)[name] for name in self._per_example if vars(self)[name] is not None}
+
+    def _with(self, **changes: Any) -> Self:
+        return type(self)(
+            **{field.name: vars(self)[field.name] for field in dataclasses.fields(self)} | changes
+        )
 
     def _nonconformity(self, y: Tensor) -> Tensor:
         """The conformal score: larger for a worse prediction."""
@@ -83,12 +122,11 @@ class Prediction(Record, schema="prediction"):
     def _joined(parts: Sequence["Prediction"]) -> Any:
         """All examples of several batches. Those with fewer positions are filled up with NaN."""
         values: dict[str, Any] = {}
-        for name in parts[0]._per_example:
-            if getattr(parts[0], name) is not None:
-                # A model's own squeeze() takes the batch axis from a batch of one.
-                least = 2 if name == "_slopes" else 1
-                values[name] = _padded_cat([getattr(part, name) for part in parts], least)
-        return dataclasses.replace(parts[0], **values)
+        for name in parts[0]._own():
+            # A model's own squeeze() takes the batch axis from a batch of one.
+            join = functools.partial(_padded_cat, least_axes=2 if name == "_slopes" else 1)
+            values[name] = later(join, *(vars(part)[name] for part in parts))
+        return parts[0]._with(**values)
 
     def _exported(self, level: float) -> dict[str, Tensor]:
         return {"mean": self.mean, "variance": self.variance}
@@ -101,7 +139,11 @@ class Prediction(Record, schema="prediction"):
     def _fitted_constant(self) -> Tensor:
         if self._constant is None:
             raise GAPAError(f"The baseline was not fitted. {NEEDS_VALIDATION}")
-        return self._constant.to(self.variance.dtype)
+        return self._constant.to(torch.promote_types(self.mean.dtype, torch.float32))
+
+
+for _name in ("variance", "epistemic"):
+    setattr(Prediction, _name, DeferredField(_name))
 
 
 def _measured(name: str, values: Tensor | None) -> Tensor:
@@ -113,7 +155,8 @@ def _measured(name: str, values: Tensor | None) -> Tensor:
     return values
 
 
-def _padded_cat(tensors: list[Tensor], least_axes: int) -> Tensor:
+def _padded_cat(*parts: Tensor, least_axes: int) -> Tensor:
+    tensors = list(parts)
     ndim = max(least_axes, *(tensor.ndim for tensor in tensors))
     tensors = [tensor.reshape(*[1] * (ndim - tensor.ndim), *tensor.shape) for tensor in tensors]
     sizes = [max(tensor.shape[axis] for tensor in tensors) for axis in range(ndim)]

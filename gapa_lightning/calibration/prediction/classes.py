@@ -52,7 +52,9 @@ class ClassPrediction(Prediction, schema="class prediction"):
     @property
     def probs(self) -> Tensor:
         """Each class's probability, shaped like `mean`. For a binary task, that the label is 1."""
-        return self._softened.sigmoid() if self._class_axis is None else self._log_probs.exp()
+        return (
+            self._softened.sigmoid() if self._class_axis is None else self._softened.softmax(self._class_axis)
+        )
 
     @property
     def entropy(self) -> Tensor:
@@ -62,8 +64,8 @@ class ClassPrediction(Prediction, schema="class prediction"):
     @property
     def baseline(self) -> "ClassPrediction":
         """The same logits with one temperature, fitted on validation rows."""
-        zero = torch.zeros_like(self.variance)
-        temperature = self._fitted_constant().expand_as(zero)
+        temperature = self._fitted_constant().expand_as(self.mean)
+        zero = temperature.new_zeros(()).expand_as(temperature)
         shared: Any = {"_class_axis": self._class_axis, "_link": self._link}
         return ClassPrediction(self.mean, zero, zero, _temperature=temperature, **shared)
 

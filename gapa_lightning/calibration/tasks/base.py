@@ -71,8 +71,11 @@ class Task(ABC):
         """θ, with one entry on its first axis for each term."""
 
     @abstractmethod
-    def skill(self, output: Tensor, target: Tensor) -> tuple[float, str]:
+    def skill(self, rows: ValidationRows) -> tuple[float, str]:
         """How much better the output is than a constant, from 0 (not at all) to 1, and the score in words."""
+
+    def row_nll(self, rows: ValidationRows, total: Tensor, robust: bool) -> Tensor:
+        return self.nll(rows.output.double(), rows.target, total, robust)
 
     def fit_baseline(self, rows: ValidationRows) -> Tensor:
         """The total of the baseline, which is the same for every row."""
@@ -92,7 +95,7 @@ class Task(ABC):
     ) -> tuple[Tensor, dict[str, Any]]:
         """θ, and the fields of the calibration that are this task's own."""
 
-    def from_reserved(self, prediction: Any, target: Tensor, shape: list[int]) -> dict[str, Any]:
+    def from_reserved(self, prediction: Any, rows: ValidationRows, shape: list[int]) -> dict[str, Any]:
         """Further such fields, from the reserved rows. `shape` is that of the channels."""
         return {}
 

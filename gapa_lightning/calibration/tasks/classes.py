@@ -26,8 +26,6 @@ if TYPE_CHECKING:
 PROBIT = math.pi / 8
 # A class's rate is off if it is so by this many standard errors, and by this factor in its odds.
 RATE_ERRORS, RATE_FACTOR = 4.5, 1.5
-# A vocabulary has too many classes for any to have an offset worth the warning.
-MOST_CHECKED_CLASSES = 1024
 
 
 class Binary(Task):
@@ -50,8 +48,16 @@ class Binary(Task):
             weights.finite_logits(output) / self.pooled(total).sqrt(), target, not self.exclusive
         )
 
-    def skill(self, output: Tensor, target: Tensor) -> tuple[float, str]:
-        return skill.of_labels(output, target, not self.exclusive)
+    def skill(self, rows: ValidationRows) -> tuple[float, str]:
+        if rows.log_counts is None or rows.classes is None:
+            return skill.of_labels(rows.output, rows.target, not self.exclusive)
+        known = rows.target[:, 0] != IGNORED
+        return skill.of_bins(rows.output[known], rows.log_counts[known], rows.classes[known, 0])
+
+    def row_nll(self, rows: ValidationRows, total: Tensor, robust: bool) -> Tensor:
+        if rows.log_counts is None:
+            return super().row_nll(rows, total, robust)
+        return weights.class_nll(rows.output / total.sqrt() + rows.log_counts, rows.target, False)
 
     def check_request(self, request: Request, channels: int) -> None:
         if request.bounds not in (None, (None, None)):
@@ -88,7 +94,7 @@ class Binary(Task):
             theta = earlier.weights[: len(terms)]
             factor, offsets = self._fit(rows, (theta[:, None, None] * terms).sum(0, True), offset, offsets)
             theta = theta * factor
-        if offsets is None and not request.quiet and rows.output.shape[1] <= MOST_CHECKED_CLASSES:
+        if offsets is None and not request.quiet and rows.log_counts is None:
             self._check_rates(
                 rows.output / ((theta[:, None, None] * terms).sum(0) + offset).sqrt(), rows.target
             )
@@ -102,7 +108,9 @@ class Binary(Task):
         logits = weights.finite_logits(rows.output.double())
         unit = 1.0 if rows.own_noise is None else max(float(logits.square().mean()), 1e-300) / 8
         scaled = logits / math.sqrt(unit), rows.target, offset / unit
-        theta, offsets = weights.fit_temperature_weights(terms, *scaled, not self.exclusive, offsets)
+        theta, offsets = weights.fit_temperature_weights(
+            terms, *scaled, not self.exclusive, offsets, rows.log_counts
+        )
         return unit * theta, offsets
 
     def _check_rates(self, logits: Tensor, labels: Tensor) -> None:
@@ -126,8 +134,13 @@ class Binary(Task):
                 stacklevel=2,
             )
 
-    def from_reserved(self, prediction: Any, target: Tensor, shape: list[int]) -> dict[str, Any]:
-        classes = target[:, 0] if self.exclusive else target + 2 * torch.arange(target.shape[1])
+    def from_reserved(self, prediction: Any, rows: ValidationRows, shape: list[int]) -> dict[str, Any]:
+        target = rows.target
+        classes = (
+            (target if rows.classes is None else rows.classes)[:, 0]
+            if self.exclusive
+            else target + 2 * torch.arange(target.shape[1])
+        )
         shape = shape if self.exclusive else [*shape, 2]
         return {"class_scores": ClassScores.from_scores(prediction._nonconformity(target), classes, shape)}
 

@@ -34,8 +34,8 @@ class Regression(Task):
         loss = weights.student_nll if robust else weights.gaussian_nll
         return loss((target - output).nan_to_num(0).square(), total) * ~target.isnan()
 
-    def skill(self, output: Tensor, target: Tensor) -> tuple[float, str]:
-        return skill.of_amounts(output, target)
+    def skill(self, rows: ValidationRows) -> tuple[float, str]:
+        return skill.of_amounts(rows.output, rows.target)
 
     def fit_baseline(self, rows: ValidationRows) -> Tensor:
         return rows.squared_residuals().nanmean(0)
