@@ -25,8 +25,8 @@ SETTINGS = {
 }
 
 
-class Traced(nn.Module):
-    """The same network behind a forward of its own, which GAPA has to watch."""
+class Wrapped(nn.Module):
+    """The network behind a forward of its own, as in a user's project."""
 
     def __init__(self, model):
         super().__init__()
@@ -56,14 +56,16 @@ def main():
     forward, fitted = torch.no_grad()(model), {}
 
     def fit(name):
-        fitted[name] = gl.fit(model, train, val, **SETTINGS[name])
+        fitted[name] = gl.fit(Wrapped(model), train, val, **SETTINGS[name])
 
     calls = {"": lambda: [forward(x) for x, _ in train + val]} | {n: lambda n=n: fit(n) for n in SETTINGS}
     table = {}
     table["fit"], seconds = relative_times(calls, 2)
     print(f"One pass over the data takes {seconds:.2f} s, on {torch.get_num_threads()} threads")
-    for name, options in {"the paper's method, traced": PAPER, "the defaults, traced": {}}.items():
-        fitted[name] = gl.fit(Traced(model), train[::10], val[::10], **options)
+    for name, gapa in list(fitted.items()):
+        fitted[name] = lambda x, gapa=gapa: gapa(x).interval(0.9)
+        if SETTINGS[name] in (PAPER, {}):
+            fitted[f"{name}, exported"] = gapa.export(train[0][0]).module()
     peer = functools.partial(laplace, model, *(part[:2048] for part in data.splits["train"]))
     fitted["Laplace, last layer"] = peer("last_layer", "full", 4096)
     fitted["Laplace, last layer KFAC"] = peer("last_layer", "kron", 4096)
@@ -82,6 +84,19 @@ def main():
         parts = train[: len(train) // share], val[: len(val) // share]
         _, seconds, memory = measured(functools.partial(gl.fit, model, *parts), time.perf_counter)
         print(f"Fitting the defaults on 1/{share} of the rows takes {seconds:.2f} s and {memory:.0f} MiB")
+    print(f"Ten times the width takes {cost_of_width():.1f} times as long to fit")
+
+
+def cost_of_width():
+    x, y = torch.randn(2000, 8), torch.randn(2000, 1)
+    data = [
+        list(zip(x[rows].split(256), y[rows].split(256), strict=True))
+        for rows in (slice(1000), slice(1000, None))
+    ]
+    models = {
+        width: nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 1)) for width in (300, 3000)
+    }
+    return relative_times({w: functools.partial(gl.fit, m, *data) for w, m in models.items()}, 3)[0][3000]
 
 
 if __name__ == "__main__":

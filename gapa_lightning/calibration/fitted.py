@@ -1,7 +1,9 @@
 """The one calibration: from any method's raw variance, and its distance if it has one, to a prediction."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -71,7 +73,8 @@ class Calibration(Record, schema="calibration"):
         raw, distance, features, unpadded = measured
         dtype, familiarity, floor, unfamiliar = raw.dtype, self.familiarity, None, None
         shared: dict[str, Any] = {"mean": mean, "_conformal": self.conformal}
-        added = self.raw_weight.to(dtype) * raw
+        constant, raw_weight, distance_weight, highest_floor = self._cast(dtype)
+        added = raw_weight * raw
         if familiarity is not None and distance is not None:
             shape = [-1, *[1] * (mean.ndim - 1)] if mean.ndim else []
             if unpadded is None or self.examples is None:
@@ -88,16 +91,22 @@ class Calibration(Record, schema="calibration"):
             distance = distance.reshape(shape)
             features = None if features is None else features.reshape(*distance.shape, features.shape[-1])
             if familiarity.lengthscale:
-                added = added.addcmul(self.distance_weight.to(dtype), familiarity.variance(distance))
+                added = added.addcmul(distance_weight, familiarity.variance(distance))
                 unfamiliar = familiarity.floor(distance)
-                floor = self.baseline.to(dtype) * (FLOOR * unfamiliar)
+                floor = highest_floor * unfamiliar
         elif features is not None:
             features = features.view(-1, *[1] * (mean.ndim - 1), features.shape[-1])
         if position is None and self.noise is not None and self.noise.steps:
             position = self._positions(layout, mean, self.noise.steps)
-        total = added if layout.task.has_classes else added + self.constant.to(dtype)
+        total = added if layout.task.has_classes else added + constant
         seen = Conditions(mean, raw, total, distance, unfamiliar, features, position)
         return layout.task.predict(self, layout, seen, added, floor, **shared)
+
+    @cached_property
+    def _cast(self) -> Callable[[torch.dtype], list[Tensor]]:
+        """A small network's prediction costs as much in calls as in arithmetic, so this is done once."""
+        parts = (self.constant, self.raw_weight, self.distance_weight, FLOOR * self.baseline)
+        return cache(torch.inference_mode(False)(lambda dtype: [part.to(dtype) for part in parts]))
 
     def _positions(self, layout: OutputLayout, mean: Tensor, steps: int) -> Tensor:
         """An output of another length goes on counting. An image of another size has no known pixels."""

@@ -19,7 +19,6 @@ def export_with_gradients(
     """With `names` the program takes keyword arguments."""
     # torch.export cannot follow autograd.grad, but make_fx records the operators that it runs.
     graph = make_fx(function, _decompositions(), "symbolic", _allow_non_fake_inputs=True)(*example)
-    _index_tables(graph.graph)
     graph.graph.eliminate_dead_code()
     graph.delete_all_unused_submodules()
     graph.recompile()
@@ -43,19 +42,6 @@ class _Exported(nn.Module):
 
         forward.__signature__ = signature  # type: ignore[attr-defined]
         self.forward = forward
-
-
-def _index_tables(graph: torch.fx.Graph) -> None:
-    """ONNX would copy a variance table for every row and position that it is expanded to."""
-    for node in graph.find_nodes(op="call_function", target=aten.gather.default):
-        source, axis, index = node.args
-        if axis == -1 and source.target is aten.expand.default and _ndim(source.args[0]) == 1:
-            node.target, node.args = aten.index.Tensor, (source.args[0], [index])
-
-
-def _ndim(node: Any) -> int:
-    """Older versions of torch note no value for a constant."""
-    return (node.meta["val"] if "val" in node.meta else getattr(node.graph.owning_module, node.target)).ndim
 
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:

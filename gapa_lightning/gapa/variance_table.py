@@ -37,17 +37,16 @@ class VarianceTable:
         # Both ends of a step come from one array, so that the second lookup finds them in cache.
         values = torch.cat([values, values[-1:]]).float()
         self.below, self.above = values[:-1], values[1:]
-        self.offset, self.last = offset, (knots - 1).float()
+        self.offset, self.last = offset.int(), (knots - 1).float()
         self.start, self.scale = _start(gps).float(), (density / gps.lengthscale).float()
         self.first = torch.zeros_like(self.last)
 
     def __call__(self, h: Tensor) -> Tensor:
         place = (h - self.start).mul_(self.scale).clamp_(self.first, self.last)
         # NaN must reach the result, but it turns into any integer.
-        index = place.long().add_(self.offset).clamp_(0, self.below.shape[0] - 1)
-        # Unlike index_select, gather uses every core.
-        below, above = (ends.expand(*h.shape[:-1], -1).gather(-1, index) for ends in (self.below, self.above))
-        variance = below.lerp_(above, place.frac_().float()).to(h.dtype)
+        index = place.int().add_(self.offset).clamp_(0, self.below.shape[0] - 1).reshape(-1)
+        below, above = self.below.index_select(0, index), self.above.index_select(0, index)
+        variance = below.lerp_(above, place.frac_().reshape(-1).float()).view(h.shape).to(h.dtype)
         if self.direct.numel():
             points = h[..., self.direct]
             exact = self.direct_gps.variance(points.flatten(0, -2).T.double())

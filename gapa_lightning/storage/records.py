@@ -42,6 +42,9 @@ class Record:
         hints, state = typing.get_type_hints(cls), cls._schema.added | state
         return cls(**{name: _restored(hints[name], state[key]) for key, name in cls._schema.fields.items()})
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A release's pickle has the stored keys for its fields. What it had cached is computed again.
         state = {self._schema.fields.get(key, key): v for key, v in (self._schema.added | state).items()}

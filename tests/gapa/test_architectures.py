@@ -285,7 +285,7 @@ def test_a_prediction_runs_no_operator_that_would_wait_for_a_gpu(kind):
     for _ in range(2):
         with Operators() as seen:
             gapa(*inputs).interval(0.9)
-    assert "gather" in seen.names
+    assert "index_select" in seen.names
     assert not seen.names & {
         "_local_scalar_dense",
         "nonzero",

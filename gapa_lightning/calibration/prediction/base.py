@@ -102,9 +102,6 @@ class Prediction(Record, schema="prediction"):
         values = {name: v for name, v in vars(self).items() if isinstance(v, Tensor | Record | Deferred)}
         return self._with(**{name: later(lambda v: v.to(device), v) for name, v in values.items()})
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-
     def _own(self) -> dict[str, Any]:
         """The fields with a row for each example. Here and in `_with`, none is computed that was put off."""
         return {name: vars(self)[name] for name in self._per_example if vars(self)[name] is not None}

@@ -131,7 +131,8 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
         if not conformal:
             tail = (1 - level) / 2 if joint is None else joint.tail(float(level), self._shape)
             lower, upper = self._law.central(-statistics.NormalDist().inv_cdf(tail))
-            return self._cut(self._in_units(lower)), self._cut(self._in_units(upper))
+            std = self.std
+            return self._cut(self._in_units(lower, std)), self._cut(self._in_units(upper, std))
         threshold = self._threshold(level) if joint is None else joint.threshold(level, self._shape)
         score = score_of_tail(-threshold)
         lower, upper = (self._in_units(self._law.at(end)) for end in (-score, score))
@@ -219,5 +220,6 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
     def _standardised(self, y: Tensor | float) -> Tensor:
         return (self._like_mean(y) - self.mean.double()) / self.std
 
-    def _in_units(self, z: Tensor) -> Tensor:
-        return self.mean + z.to(self.variance.dtype) * self.std
+    def _in_units(self, z: Tensor, std: Tensor | None = None) -> Tensor:
+        std = self.std if std is None else std
+        return self.mean + z.to(std.dtype) * std
