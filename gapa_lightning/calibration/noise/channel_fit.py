@@ -20,9 +20,12 @@ TRIALS = (
     ("bias", 6.0, 0.005),
     ("shape", 2.5, 0.004),
     ("trend", 4.0, 0),
+    ("curve", 5.0, 0),
     ("bias", 6.0, 0.01),
     ("tilt", 6.0, 0.01),
 )
+# From this many rows on, a curve in the trend is left to the network.
+CURVE_ROWS = 10_000
 SHAPE_TRIAL = (("shape", 6.0, 0.0005),)
 # Beyond the score of its most extreme row, a first law's log slope grows at least this fast: the rows cannot
 # vouch for a thin tail there. A Gaussian stays one up to this score.
@@ -68,6 +71,11 @@ def shape_prior() -> Tensor:
     return SKEW**2 * knots.outer(knots) + TAILS**2 * tails.outer(tails) + BUMPS**2 * bumps
 
 
+def powers(ranks: Tensor) -> Tensor:
+    """What a trend is linear in: the ranks, and their centred squares."""
+    return torch.cat([ranks, (ranks.square() - 1) / 2], -1)
+
+
 def rows_to_fit(channels: int) -> int:
     return max(LEAST_ROWS, ENTRIES // channels)
 
@@ -85,7 +93,9 @@ def fit_channels(
     free = problem.mask("level").expand(output.shape[1], -1)
     best, lowest = problem.solve(problem.start, free)
     for part, gain, gain_per_row in trials:
-        if (wider := free | problem.mask(part)).equal(free):
+        if (wider := free | problem.mask(part)).equal(free) or (
+            part == "curve" and len(output) >= CURVE_ROWS
+        ):
             continue
         found, loss = problem.solve(best, wider)
         better = lowest - loss > (gain_per_row * problem.counts).clamp_min(gain)
@@ -98,13 +108,14 @@ def fit_channels(
 
 
 class _Problem:
-    """The parameters of a channel are one vector: level, shape, trend, bias and tilt."""
+    """The parameters of a channel are one vector: level, shape, trend, curve, bias and tilt."""
 
     def __init__(self, residuals: Residuals, output: Tensor, first: bool) -> None:
         self.residuals, self.output, self.first = residuals, output, first
         self.known = ~residuals.values.isnan()
         self.values, self.counts = residuals.values.nan_to_num(0), self.known.sum(0).clamp_min(1).double()
-        self.sizes = {"level": 1, "shape": KNOTS, "trend": residuals.ranks.shape[-1], "bias": 1, "tilt": 1}
+        self.powers, inputs = powers(residuals.ranks), residuals.ranks.shape[-1]
+        self.sizes = {"level": 1, "shape": KNOTS, "trend": inputs, "curve": inputs, "bias": 1, "tilt": 1}
         self.uncensored = 1 if residuals.censored is None else ~residuals.censored.any(0)
         self.precision = shape_prior().inverse()
         # One step from a Gaussian's optimum would overshoot where the level is far off.
@@ -116,7 +127,7 @@ class _Problem:
         return torch.tensor([name == part for name, size in self.sizes.items() for _ in range(size)])
 
     def parts(self, vectors: Tensor) -> tuple[Tensor, ...]:
-        return vectors.split([1, KNOTS, self.sizes["trend"], 2], 1)
+        return vectors.split([1, KNOTS, 2 * self.sizes["trend"], 2], 1)
 
     def log_slopes(self, vectors: Tensor, free: Tensor) -> Tensor:
         level, shape = self.parts(vectors)[:2]
@@ -130,7 +141,7 @@ class _Problem:
         """Each channel's negative log posterior."""
         (_, shape, trend, bias), given = self.parts(vectors), self.residuals
         slopes = (given.log_slopes + self.log_slopes(vectors, free)).exp()
-        growth = (given.ranks * trend).sum(-1).clamp(-LIMIT, LIMIT)
+        growth = (self.powers * trend).sum(-1).clamp(-LIMIT, LIMIT)
         z = (self.values - bias[:, 0] - bias[:, 1] * self.output) / (given.scale * growth.exp())
         likelihood = log_likelihood(slopes, z - given.lean * slopes[..., MIDDLE], given.censored)
         likelihood = likelihood - (growth if given.censored is None else growth * (given.censored == 0))
@@ -145,7 +156,7 @@ class _Problem:
     def solve(self, start: Tensor, free: Tensor) -> tuple[Tensor, Tensor]:
         """Steps are scaled by a Gaussian's curvature, so that all parts and channels converge together."""
         (level, shape, trend, _), given = self.parts(start), self.residuals
-        middle = (given.log_slopes + level + shape)[..., MIDDLE] + (given.ranks * trend).sum(-1)
+        middle = (given.log_slopes + level + shape)[..., MIDDLE] + (self.powers * trend).sum(-1)
         weights = self.known / (given.scale * middle.exp()).square()
         curvature = torch.zeros(len(start), start.shape[1], start.shape[1], dtype=torch.float64)
         both = torch.cat([torch.ones(KNOTS, 1), torch.eye(KNOTS)], 1).double()

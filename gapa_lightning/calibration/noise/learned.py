@@ -16,6 +16,7 @@ from gapa_lightning.calibration.noise.channel_fit import (
     Residuals,
     fit_channels,
     fit_steps,
+    powers,
     rows_to_fit,
 )
 from gapa_lightning.calibration.noise.law import GAUSSIAN, Conditions, Distribution, NoiseLaw
@@ -40,7 +41,7 @@ class LearnedNoise(NoiseLaw, schema="learned noise"):
     ranks: RankScale
     # `(*channels, KNOTS)`.
     log_slopes: Tensor
-    # The log size's slope in each rank, `(*channels, inputs)`.
+    # The log size's slope in each rank and in its square, `(*channels, 2 * inputs)`.
     trend: Tensor
     # `(*channels, 3)`: the bias is `a + b (mean - c)`.
     bias: Tensor
@@ -103,7 +104,7 @@ class LearnedNoise(NoiseLaw, schema="learned noise"):
         bias = torch.nn.functional.pad(mean.mean(0)[:, None], (2, 0))
         rounding = torch.full((inputs.shape[-1], 1), torch.finfo(torch.float32).eps, dtype=torch.float64)
         rounding[0] = torch.finfo(dtype).eps
-        return cls(RankScale.fit(inputs, rounding), log_slopes, torch.zeros_like(inputs[0]), bias, steps)
+        return cls(RankScale.fit(inputs, rounding), log_slopes, 0 * powers(0 * inputs[0]), bias, steps)
 
     def given(self, conditions: Conditions) -> tuple[Tensor, Tensor]:
         law = self if conditions.total.dtype is torch.float64 else self._single
@@ -121,7 +122,7 @@ class LearnedNoise(NoiseLaw, schema="learned noise"):
         """The ranks, the log size that they and the step give, the network's outputs, and the plain bias."""
         position = conditions.position if self.steps else None
         ranks = self.ranks(_inputs(conditions, position))
-        growth = (ranks * self.trend).sum(-1)
+        growth = (powers(ranks) * self.trend).sum(-1)
         if self.step_sizes is not None and position is not None:
             first = torch.arange(0, self.step_sizes.numel(), self.steps, device=position.device)
             index = first.view(self.step_sizes.shape[:-1]) + position.clamp_max(self.steps - 1)
