@@ -34,14 +34,16 @@ class Copula(Record, schema="copula"):
     def fit(cls, scores: Tensor, reserved: Tensor) -> "Copula":
         """`scores` is `(examples, ...)`, with NaN where there is no label."""
         shape, scores = [*scores.shape[1:]], scores.flatten(1).double()
-        sizes = scores.abs().nan_to_num(0).amax(1)
+        # A missing entry might have been the largest. An independent draw in its place errs on the wide side.
+        draws = INDEPENDENT.scores(len(scores), shape, torch.Generator().manual_seed(0))
+        sizes = scores.where(~scores.isnan(), draws).abs().amax(1)
         conformal = Conformal.from_scores(-torch.special.log_ndtr(-sizes[reserved]))
         loadings = _loadings(scores[~reserved][: max(64, FITTED_ENTRIES // scores.shape[1])])
         largest = sizes[~reserved & ~scores.isnan().any(1)][:DRAWS]
         if len(largest) < ENOUGH_EXAMPLES:
-            draws = min(DRAWS, SIMULATED_ENTRIES // scores.shape[1] + 1)
+            count = min(DRAWS, SIMULATED_ENTRIES // scores.shape[1] + 1)
             largest = (
-                cls(shape, loadings).scores(draws, shape, torch.Generator().manual_seed(0)).abs().amax(1)
+                cls(shape, loadings).scores(count, shape, torch.Generator().manual_seed(0)).abs().amax(1)
             )
         return cls(shape, loadings, largest.sort().values.float(), conformal)
 

@@ -72,7 +72,7 @@ class Calibration(Record, schema="calibration"):
         """`mean` is the model's output. `position` gives each row's step, where the rows are positions."""
         raw, distance, features, unpadded = measured
         dtype, familiarity, floor, unfamiliar = raw.dtype, self.familiarity, None, None
-        shared: dict[str, Any] = {"mean": mean, "_conformal": self.conformal}
+        shared: dict[str, Any] = {"mean": mean, "_conformal": self.conformal, "_axes": max(1, layout.ndim)}
         constant, raw_weight, distance_weight, highest_floor = self._cast(dtype)
         added = raw_weight * raw
         if familiarity is not None and distance is not None:

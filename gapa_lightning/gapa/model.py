@@ -146,10 +146,20 @@ class GAPA(MoveHooks):
         def variance() -> Tensor:
             self._check_weights()
             on_device = kept.map(lambda tensor: tensor.to(device_of(self.model), copy=True))
+            # The model may have been cast since.
+            on_device = (
+                on_device
+                if dtype == next(self.model.parameters()).dtype
+                else for_model(on_device, self.model) or on_device
+            )
             return self._predict(on_device, pooled=False).variance.to(device)
 
         # Probabilities need only the mean over the classes. Each logit's variance costs many passes.
-        device, deferred = prediction.mean.device, Deferred(variance)
+        device, dtype, deferred = (
+            prediction.mean.device,
+            next(self.model.parameters()).dtype,
+            Deferred(variance),
+        )
         return prediction._with(variance=deferred, epistemic=deferred)
 
     def _predict(self, inputs: Inputs, *, pooled: bool) -> AnyPrediction:

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gapa_lightning.calibration.binning import MANY_CLASSES
 from gapa_lightning.calibration.inspection import inspect_model
 from gapa_lightning.compat.torch import module_names
 from gapa_lightning.errors import GAPAError
@@ -42,13 +43,15 @@ def _with_shortcuts(network: BoundCall, plan: Plan, val: Reader) -> Plan:
     """What one batch shows of a wide output: distances for each position, and a mean over the classes."""
     layout = plan.layout
     with borrowed(network.model) as names:
-        seen = trace(
-            network, names, plan, max(val.first_examples(), key=lambda batch: batch.target.numel()).inputs
-        )
+        inputs = max(val.first_examples(), key=lambda batch: batch.target.numel()).inputs
+        seen = trace(network, names, plan, inputs)
         if plan.joint_site is not None and layout.positional and plan.joint_site.rows != "ragged":
             shapes = seen.pre(plan.joint_site).shape[1:-1], layout.positions(seen.output).shape
             plan = replace(plan, by_position=same_but_for_ones(*shapes))
-        if layout.task.exclusive and can_pool(seen, plan) and seen.head is not None:
+        # A prediction then keeps its inputs, to give each logit's variance later. They must not outweigh it.
+        worthwhile = layout.positional or layout.channels > MANY_CLASSES
+        worthwhile &= sum(tensor.numel() for tensor in inputs.tensors()) <= seen.output.numel()
+        if layout.task.exclusive and worthwhile and can_pool(seen, plan) and seen.head is not None:
             plan = replace(plan, probes=head_probes(seen.head[1]))
     return plan
 

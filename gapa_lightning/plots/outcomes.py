@@ -46,6 +46,8 @@ def _regression(prediction: RegressionPrediction, target: Tensor) -> dict[str, T
     lower, upper = prediction.interval(LEVEL)
     columns = {"target": target, "mean": prediction.mean, "std": prediction.std, "doubt": prediction.std}
     columns |= {"lower": lower, "upper": upper, "needed": prediction._needed(target)}
+    if prediction._bounds is not None:
+        columns["on_bound"] = prediction._bounds.side(target) != 0
     if prediction._step is not None:
         columns["step"] = prediction._step.expand_as(target)
     if prediction._constant is not None:

@@ -79,7 +79,9 @@ def _coverage(table: pd.DataFrame, examples: int, set_aside: float) -> Finding:
         return _shortfall(text, LEVEL - share)
     if low < LEVEL - OPEN_MARGIN:
         return Finding("unknown", f"{text} More test rows would narrow that range.")
-    if low > LEVEL and share > LEVEL + TOLERANCE and "std" in table:
+    # An interval that ends on a bound holds all of the targets that sit there.
+    spare = TOLERANCE + (table["on_bound"].mean() if "on_bound" in table else 0)
+    if low > LEVEL and share > LEVEL + spare and "std" in table:
         return Finding("caution", f"{text} They are wider than they need to be.")
     return Finding("good", text)
 

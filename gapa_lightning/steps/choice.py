@@ -1,6 +1,5 @@
 """Deciding how a model is called and where its targets come from: by its steps, or by its batches' form."""
 
-import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -49,12 +48,7 @@ class _Choice:
         # Where the form cannot be read at all, the error comes when that reading is tried.
         with suppress(Exception), borrowed(base.model):
             network = self.form.bound(base)
-            batches = (
-                found
-                for raw in val.first_batches()
-                for found in Splitter(network, task, trainer).validation(raw)
-            )
-            if any(needs_shift(network, batch) for batch in itertools.islice(batches, 1)):
+            if needs_shift(network, val.using(Splitter(network, task, trainer).validation).first_examples()):
                 self.form = replace(self.form, call=replace(call, shift=True))
         # The watched step, and why it was not followed.
         self.recordings: list[Recording] = []

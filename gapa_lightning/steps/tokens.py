@@ -16,23 +16,28 @@ def token_input(inputs: Inputs, labels: Tensor, offset: int) -> Tensor | None:
         return None
     wanted = labels[:, : labels.shape[1] - offset]
     known = wanted != IGNORED
-    if len(wanted[known].unique()) < 2:
+    if not known.any():
         return None
-    tokens = (t for t in inputs.tensors() if t.shape == labels.shape and not t.is_floating_point())
+    tokens = [t for t in inputs.tensors() if t.shape == labels.shape and not t.is_floating_point()]
+    # A mask would match labels that are all 1.
+    tokens = [t for t in tokens if t.max() > 1 or len(wanted[known].unique()) > 1]
     return next((t for t in tokens if t[:, offset:][known].equal(wanted[known].to(t.dtype))), None)
 
 
 def is_shifted(inputs: Inputs, labels: Tensor) -> bool:
-    return token_input(inputs, labels, 1) is not None
+    return token_input(inputs, labels, 1) is not None and token_input(inputs, labels, 0) is None
 
 
-def needs_shift(network: BoundCall, batch: Examples) -> bool:
+def needs_shift(network: BoundCall, batches: list[Examples]) -> bool:
     """Whether the labels are the model's own input, of which each position sees itself and nothing later.
 
     A masked model sees later tokens, and a model that shifts its own input does not see the current one.
     """
-    if (tokens := token_input(batch.inputs, batch.target, 0)) is None:
+    batches = [batch for batch in batches if (batch.target != IGNORED).any()]
+    found = [token_input(batch.inputs, batch.target, 0) for batch in batches]
+    if not found or found[0] is None or any(tokens is None for tokens in found):
         return False
+    batch, tokens = batches[0], found[0]
     # Another token that the model knows, at the middle of each row's labels.
     counts = (batch.target != IGNORED).cumsum(1)
     middle = (2 * counts <= counts[:, -1:]).sum(1, keepdim=True).clamp_max(tokens.shape[1] - 1)
@@ -50,9 +55,9 @@ def needs_shift(network: BoundCall, batch: Examples) -> bool:
         (first - second).abs_().nan_to_num_(0).amax(axis),
         torch.arange(tokens.shape[1]).to(middle),
     )
-    # What a model gives at padding is arbitrary.
-    earlier = change * ((places < middle) & (counts > 0))
-    return bool(earlier.max() < 1e-5 * change.gather(1, middle).max())
+    # What a model gives at padding is arbitrary, so it is read at labels, and just before the change.
+    earlier = change * ((places < middle) & ((counts > 0) | (places == middle - 1)))
+    return bool(earlier.amax(1).median() < 1e-5 * change.gather(1, middle).max())
 
 
 def shifted(inputs: Inputs, labels: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ def _absent(keys: str) -> dict[str, Any]:
     return dict.fromkeys(keys.split())
 
 
+_LATER = _absent("_distance _position_novelty") | {"_axes": 1}
 _PREDICTION = "mean variance epistemic _novelty _conformal _constant"
 _WEIGHTS: dict[str, Any] = {"propagated": "raw_weight", "joint": "distance_weight"}
 SCHEMAS = {
@@ -39,14 +40,14 @@ SCHEMAS = {
     "bounds": Schema("low high inferred"),
     "copula": Schema("shape loadings largest conformal"),
     "class scores": Schema("scores counts"),
-    "prediction": Schema(_PREDICTION, added=_absent("_distance _position_novelty")),
+    "prediction": Schema(_PREDICTION, added=_LATER),
     "regression prediction": Schema(
         f"{_PREDICTION} _noise _positional",
-        added=_absent("_distance _position_novelty _slopes _shift _bias _bounds _copula _step"),
+        added=_LATER | _absent("_slopes _shift _bias _bounds _copula _step"),
     ),
     "class prediction": Schema(
         f"{_PREDICTION} _temperature _class_axis",
-        added=_absent("_distance _position_novelty _link _offsets _class_scores"),
+        added=_LATER | _absent("_link _offsets _class_scores"),
     ),
     # GAPA. The search's parameters are `log_weights`, and `sites.N.` with `factor`, `stretch`, `log_signal`.
     "gapa": Schema("posterior", head="calibration"),

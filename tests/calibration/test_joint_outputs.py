@@ -46,6 +46,7 @@ def test_a_shared_error_is_found_with_few_rows_gaps_or_many_outputs(outputs, cou
     correlations = gapa(x[:1]).sample(4000)[:, 0].T.corrcoef()
     assert correlations[~torch.eye(outputs, dtype=torch.bool)].mean() == pytest.approx(9 / 13, abs=0.07)
     assert covered(gapa(x), y, simultaneous=True).amin(1).mean() == pytest.approx(0.9, abs=0.06)
+    assert covered(gapa(x), y, simultaneous=True, conformal=True).amin(1).mean() > (0.89 if missing else 0.8)
 
 
 def test_samples_follow_their_generator():
@@ -79,3 +80,14 @@ def test_the_report_shows_coverage_by_step_and_by_predicted_value(tmp_path):
     run.test(module, data[2], verbose=False)
     page = (tmp_path / "r.html").read_text()
     assert ">step<" in page and ">predicted value<" in page
+
+
+def test_batches_of_one_from_a_model_that_squeezes_are_joined_as_rows():
+    class Squeezing(Known):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    gapa, x = gl.fit(Squeezing(3), [rows(walk(3), 50)], [rows(walk(3), 50)]), torch.randn(4, 3)
+    torch.testing.assert_close(
+        gapa.predict(loader(x, batch_size=1)).interval(0.9), gapa(x).interval(0.9), rtol=1e-3, atol=1e-5
+    )

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import scipy.stats
 import torch
+from torch import nn
 
 import gapa_lightning as gl
 from gapa_lightning.metrics import NLL
@@ -159,6 +160,18 @@ def test_only_bounds_that_are_plain_or_given_hold(truth, count, options, ends):
     assert (float(prediction.quantile(0).min()), float(prediction.quantile(1).max())) == pytest.approx(ends)
     if options.get("bounds") and ends[0] > 0:
         assert prediction.interval(0.9, conformal=True)[0].min() == pytest.approx(0.1)
+        assert prediction.cdf(0.1).mean() > 0.3
+
+
+def test_the_gain_over_a_bounded_baseline_is_the_same_in_any_units():
+    model, data, gains = Known(), [rows(sales, 300) for _ in range(3)], []
+    for factor in (1, 0.01):
+        scaled = nn.Sequential(model, nn.Linear(1, 1, bias=False))
+        scaled[1].weight.data.fill_(factor)
+        train, val, (x, y) = ((x, factor * y) for x, y in data)
+        prediction = gl.fit(scaled, [train], [val])(x)
+        gains.append(float(NLL()(prediction.baseline, y) - NLL()(prediction, y)))
+    assert gains[0] == pytest.approx(gains[1], abs=0.01) and gains[0] > 0
 
 
 def test_one_negative_training_target_rules_the_bound_out():

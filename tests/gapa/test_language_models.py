@@ -273,3 +273,30 @@ def test_a_poor_sketch_draws_a_warning(monkeypatch, recwarn):
     monkeypatch.setattr(propagation, "PROBES", 1)
     with pytest.warns(gl.GAPAWarning, match="sketch is off by a median of [3-9]"):
         gl.fit(model, [(x[:100], y[:100])], [(x[100:], y[100:])], noise="gaussian")
+
+
+def test_one_answer_token_in_batches_of_one_is_still_shifted():
+    model = Transformer()
+    batches = [
+        {"input_ids": row, "labels": row.masked_fill(torch.arange(LENGTH) != 9, -100)}
+        for row in text(model, 400).split(1)
+    ]
+    gapa, tokens = gl.fit(model, batches[:20], batches[20:], stored_vectors=20), text(model, 200)
+    truth = F.cross_entropy(model(tokens)["logits"][:, :-1].mT / 2, tokens[:, 1:])
+    assert NLL()(gapa(tokens[:, :-1]), tokens[:, 1:]) < truth + 0.05
+
+
+def test_a_variance_that_was_put_off_outlives_a_reused_index_and_a_cast():
+    model = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1100))
+    x, y, index = torch.randn(60, 3), torch.randint(1100, (60,)), torch.tensor([0, 1])
+    gapa = gl.fit(model, [(x[:20], y[:20])], [(x[20:], y[20:])])
+    expected, chosen = gapa(x).variance[:2], gapa(x)[index]
+    index += 2
+    gapa.double()
+    torch.testing.assert_close(chosen.variance.float(), expected, rtol=1e-3, atol=0)
+
+
+def test_a_prediction_does_not_keep_inputs_that_outweigh_it():
+    model = nn.Sequential(nn.Linear(2000, 4), nn.Tanh(), nn.Linear(4, 1100))
+    x, y = torch.randn(60, 2000), torch.randint(1100, (60,))
+    assert torch.is_tensor(vars(gl.fit(model, [(x[:20], y[:20])], [(x[20:], y[20:])])(x))["variance"])

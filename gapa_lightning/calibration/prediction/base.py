@@ -1,5 +1,6 @@
 """What all predictions share."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -55,6 +56,9 @@ class Prediction(Record, schema="prediction"):
     # The baseline's one fitted figure for each output: a variance, or a temperature.
     _constant: Tensor | None = field(default=None, repr=False, kw_only=True)
 
+    # How many axes the output has, with that of the batch.
+    _axes: int = field(default=1, repr=False, kw_only=True)
+
     _per_example: ClassVar[tuple[str, ...]] = (
         "mean",
         "variance",
@@ -95,6 +99,8 @@ class Prediction(Record, schema="prediction"):
         return self._position_novelty
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
+        # The caller may reuse the index before a field that was put off is read.
+        rows = copy.deepcopy(rows)
         return self._with(**{name: later(lambda v: v[rows], v) for name, v in self._own().items()})
 
     def to(self, device: torch.device | str) -> Self:
@@ -121,7 +127,8 @@ class Prediction(Record, schema="prediction"):
         values: dict[str, Any] = {}
         for name in parts[0]._own():
             # A model's own squeeze() takes the batch axis from a batch of one.
-            join = functools.partial(_padded_cat, least_axes=2 if name == "_slopes" else 1)
+            axes = 1 if name.endswith(("novelty", "distance")) else parts[0]._axes + (name == "_slopes")
+            join = functools.partial(_padded_cat, least_axes=axes)
             values[name] = later(join, *(vars(part)[name] for part in parts))
         return parts[0]._with(**values)
 

@@ -1,13 +1,18 @@
 """Fields of a prediction that are computed when they are first read."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 
 class Deferred:
     def __init__(self, compute: Callable[[], Any]) -> None:
-        self.get = functools.cache(compute)
+        self._compute: Callable[[], Any] | None = compute
+
+    def get(self) -> Any:
+        if (compute := self._compute) is not None:
+            # What it was computed from is let go.
+            self._value, self._compute = compute(), None
+        return self._value
 
 
 def later(function: Callable[..., Any], *values: Any) -> Any:

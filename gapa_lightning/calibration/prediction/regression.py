@@ -12,7 +12,7 @@ from gapa_lightning.calibration.bounds import Bounds
 from gapa_lightning.calibration.conformal import check_level
 from gapa_lightning.calibration.copula import INDEPENDENT, Copula
 from gapa_lightning.calibration.noise.law import GAUSSIAN, Distribution, NoiseLaw, score_of_tail
-from gapa_lightning.calibration.noise.spline import Spline
+from gapa_lightning.calibration.noise.spline import KNOTS, Spline
 from gapa_lightning.calibration.prediction.base import NEEDS_REPAIR, Prediction
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.loading.targets import IGNORED, aligned
@@ -69,9 +69,15 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
 
     @property
     def baseline(self) -> "RegressionPrediction":
-        """The same mean with a constant Gaussian variance, fitted on validation rows."""
+        """The same mean with a constant Gaussian variance, fitted on validation rows, and the same bounds."""
         variance = self._fitted_constant().expand_as(self.variance)
-        return RegressionPrediction(self.mean, variance, 0 * variance, _positional=self._positional)
+        zero = torch.zeros_like(variance)
+        baseline = RegressionPrediction(self.mean, variance, zero, _positional=self._positional)
+        if self._bounds is None:
+            return baseline
+        return baseline._with(
+            _bounds=self._bounds, _slopes=zero.new_ones(()).expand(*zero.shape, KNOTS), _shift=zero
+        )
 
     def log_prob(self, y: Tensor | float) -> Tensor:
         """The log density of the targets `y`, in nats. On a bound it is the log probability of that bound."""
@@ -214,6 +220,10 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
         return values if self._bounds is None else self._bounds.cut(values)
 
     def _like_mean(self, values: Tensor | float) -> Tensor:
+        if isinstance(values, float) and self._bounds is not None:
+            # The number 0.1 means the bound 0.1, which has the targets' precision.
+            rounded = float(torch.tensor(values, dtype=torch.float32))
+            values = rounded if any((end == rounded).any() for end in self._bounds.ends) else values
         values = torch.as_tensor(values, dtype=torch.float64, device=self.mean.device)
         return aligned(values, self.mean.shape) if values.ndim else values
 
