@@ -12,6 +12,7 @@ from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.gapa import GAPAModule
 from gapa_lightning.modules.laplace import LaplaceModule
 from gapa_lightning.modules.nngp import NNGPModule
+from gapa_lightning.nngp.conv_kernel import ConvNNGPKernel
 from gapa_lightning.nngp.kernel import NNGPKernel
 from gapa_lightning.nngp.model import NNGP
 from gapa_lightning.storage import class_paths  # noqa: F401
@@ -21,6 +22,7 @@ __all__ = [
     "NNGP",
     "BackboneModule",
     "ClassPrediction",
+    "ConvNNGPKernel",
     "GAPACallback",
     "GAPAError",
     "GAPAModule",

@@ -29,7 +29,7 @@ def smallest(hashes: list[Tensor]) -> Tensor:
     return torch.cat(hashes).sort().values[:KEPT_HASHES]
 
 
-def check_overlap(training: Tensor, validation: Tensor) -> None:
+def check_overlap(training: Tensor, validation: Tensor, repair: bool = True) -> None:
     """`training` comes from `smallest`. Data of few distinct rows fairly repeats across any split."""
     if len(training) == KEPT_HASHES:
         validation = validation[validation < training[-1]]
@@ -42,8 +42,9 @@ def check_overlap(training: Tensor, validation: Tensor) -> None:
     if shared - usual > max(LEAST_SHARE, STANDARD_ERRORS * error):
         warnings.warn(
             f"{shared:.0%} of the validation rows are also training rows, so the error bars may be too "
-            "narrow and novelty too high. Validate on rows that the model was not trained on. To repair a "
-            "calibration from new rows alone, call gapa.recalibrate(loader).",
+            "narrow and novelty too high. Validate on rows that the model was not trained on."
+            + " To repair a calibration from new rows alone, call gapa.recalibrate(loader)."
+            * repair,
             GAPAWarning,
             stacklevel=2,
         )

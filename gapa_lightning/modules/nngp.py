@@ -1,6 +1,6 @@
 """The NNGP as a LightningModule."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -15,10 +15,12 @@ from gapa_lightning.compat.twins import EitherCallback
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.loading.reader import Reader
 from gapa_lightning.modules.predictor import PredictorModule
+from gapa_lightning.nngp.conv_kernel import ConvNNGPKernel
 from gapa_lightning.nngp.fitted import restored
 from gapa_lightning.nngp.kernel import NNGPKernel
 from gapa_lightning.nngp.memory import budget, check_memory
 from gapa_lightning.nngp.model import NNGP
+from gapa_lightning.nngp.relevance import describe
 from gapa_lightning.trainer.data import check_strategy, ranks_of, training_reader, validation_reader
 
 # No machine factorises this many rows, so the check of memory ends an endless stream before this does.
@@ -48,7 +50,14 @@ class NNGPModule(PredictorModule):
         bounds: `(low, high)` for regression targets, as in `gl.fit`. It needs validation data.
         class_offsets: Also fit an offset for each class on the validation data, as in `gl.fit`.
         scaling: Standardise the "columns" of the inputs, each of their "rows", or "none". Regression
-            targets are standardised with either. "auto" takes rows for images and columns for tables.
+            targets are standardised with either. "auto" takes rows for images and columns for tables,
+            which also get a weight each if both variances are chosen.
+        image_shape: `(channels, height, width)` makes the network convolutional. The next four options are
+            then those of `ConvNNGPKernel`, and `depth` follows from them.
+        kernel_size: The side of each layer's window.
+        stride: The step of each layer's window.
+        padding: "same", "valid", or the zeros added on each side.
+        pooling: Average over the positions before the linear layer. It squares the positions' cost.
 
     Example:
         >>> import torch
@@ -77,16 +86,31 @@ class NNGPModule(PredictorModule):
         bounds: BoundsOption = None,
         class_offsets: bool = False,
         scaling: Literal["auto", "columns", "rows", "none"] = "auto",
+        image_shape: Sequence[int] | None = None,
+        kernel_size: int | Sequence[int] | None = None,
+        stride: int | Sequence[int] | None = None,
+        padding: int | Literal["same", "valid"] | Sequence[int | Literal["same", "valid"]] = "same",
+        pooling: bool = False,
     ) -> None:
         super().__init__()
         bounds = plain_bounds(bounds)
         values = {"depth": depth, "weight_variance": weight_variance, "bias_variance": bias_variance}
         given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
+        choose = [name for name in values if name not in given]
+        given |= {"activation": activation, "ntk": ntk, "table": table}
+        layers: dict[str, Any] = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
+        if image_shape is not None:
+            kernel: NNGPKernel = ConvNNGPKernel(image_shape, pooling=pooling, **layers, **given)
+            choose = [name for name in choose if name != "depth"]
+        elif pooling or list(layers.values()) != [None, None, "same"]:
+            raise GAPAError("kernel_size, stride, padding and pooling are for images. Also pass image_shape.")
+        else:
+            kernel = NNGPKernel(**given)
         # It is not a module, so `.half()` and DDP's broadcast of buffers never reach its tensors.
         self.nngp = NNGP(
-            NNGPKernel(activation=activation, ntk=ntk, table=table, **given),
+            kernel,
             noise_variance=noise_variance,
-            choose=[name for name in values if name not in given],
+            choose=choose,
             criterion=criterion,
             noise=noise,
             bounds=bounds,
@@ -129,8 +153,13 @@ class NNGPModule(PredictorModule):
         }
         for logger in trainer.loggers:
             logger.log_metrics(figures, step=trainer.global_step)
-        if self.nngp.progress:
-            self.print(f"NNGP on {len(x):,} rows:", ", ".join(f"{k}={v:.6g}" for k, v in figures.items()))
+        if not self.nngp.progress:
+            return
+        kept = len(self.nngp._fitted.fitted.inputs)
+        copies = f" ({len(x) - kept:,} copies of them were left out)" * (kept < len(x))
+        self.print(f"NNGP on {kept:,} rows{copies}:", ", ".join(f"{k}={v:.6g}" for k, v in figures.items()))
+        if (relevance := self.nngp.relevance) is not None:
+            self.print(describe(relevance, getattr(trainer.datamodule, "feature_names", None)))  # type: ignore[attr-defined]
 
     def _read(self, reader: Reader, bounded: bool) -> tuple[Tensor, Tensor]:
         """All rows of all ranks, in the data's own order. `bounded` rows must fit in memory as a matrix."""

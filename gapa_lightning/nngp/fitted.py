@@ -10,6 +10,7 @@ from torch import Tensor
 from gapa_lightning.calibration.fitted import Calibration
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.nngp.activations import find_activation
+from gapa_lightning.nngp.convolution import ConvNetwork, Convolutions
 from gapa_lightning.nngp.network import Network
 from gapa_lightning.nngp.posterior import Solution
 from gapa_lightning.nngp.scaling import Scalers
@@ -28,12 +29,14 @@ class Settings(Record, schema="settings"):
     ntk: bool
     table: bool
     fingerprint: list[float]
+    convolutions: Convolutions | None = None
 
     @classmethod
     def of(cls, network: Network, table: bool) -> "Settings":
         variances = float(network.weight_variance), float(network.bias_variance)
         activation, fingerprint = network.activation, _fingerprint(network.activation.function)
-        return cls(network.depth, activation.name, *variances, network.ntk, table, fingerprint)
+        shapes = network.convolutions if isinstance(network, ConvNetwork) else None
+        return cls(network.depth, activation.name, *variances, network.ntk, table, fingerprint, shapes)
 
     def network(self, function: Function) -> Network:
         """`function` is used only where the activation has no name."""
@@ -43,7 +46,8 @@ class Settings(Record, schema="settings"):
                 "This GP was fitted with an activation of your own, and code is never stored. Pass the same "
                 "function again as activation= when you load it."
             )
-        return Network(self.depth, found, self.weight_variance, self.bias_variance, self.ntk)
+        values = self.depth, found, self.weight_variance, self.bias_variance, self.ntk
+        return Network(*values) if self.convolutions is None else ConvNetwork(*values, self.convolutions)
 
 
 def _fingerprint(function: Function) -> list[float]:

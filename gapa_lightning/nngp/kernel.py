@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.nngp.activations import find_activation
-from gapa_lightning.nngp.gram import Gram
+from gapa_lightning.nngp.gram import gram_of
 from gapa_lightning.nngp.network import Network
 from gapa_lightning.nngp.table import Function
 
@@ -51,7 +51,7 @@ class NNGPKernel(Kernel):
     ) -> None:
         # gpytorch would swallow a misspelt option.
         if unknown := sorted(set(kwargs) - {"batch_shape", "active_dims"}):
-            raise GAPAError(f"NNGPKernel has no option {unknown[0]}. Check its spelling.")
+            raise GAPAError(f"{type(self).__name__} has no option {unknown[0]}. Check its spelling.")
         if not isinstance(depth, int) or depth < 0:
             raise GAPAError(f"depth is {depth}. Pass a whole number of hidden layers, or 0.")
         super().__init__(**kwargs)
@@ -90,8 +90,10 @@ class NNGPKernel(Kernel):
 
     def network(self) -> Network:
         """The present values as plain numbers, for a kernel with no batch shape."""
-        variances = self.weight_variance.item(), self.bias_variance.item()
-        return Network(self.depth, self.activation, *variances, self.ntk)
+        return self._network(self.weight_variance.item(), self.bias_variance.item())
+
+    def _network(self, weight: Tensor | float, bias: Tensor | float) -> Network:
+        return Network(self.depth, self.activation, weight, bias, self.ntk)
 
     def forward(
         self, x1: Tensor, x2: Tensor, diag: bool = False, last_dim_is_batch: bool = False, **params: Any
@@ -104,13 +106,17 @@ class NNGPKernel(Kernel):
             x1, x2, weight, bias = x1.mT[..., None], x2.mT[..., None], weight[..., None], bias[..., None]
         tracked = torch.is_grad_enabled() and any(part.requires_grad for part in (x1, x2, weight, bias))
         if not (tracked or diag) and x1.ndim == x2.ndim == weight.ndim == 2 and len(x1) and len(x2):
-            gram = Gram(self.network(), x1)
+            gram = gram_of(self.network(), x1)
             return gram(gram.rows, gram.prepare(x2)).to(dtype)
-        network = Network(self.depth, self.activation, weight, bias, self.ntk)
+        return self._whole(x1, x2, weight, bias, diag).to(dtype)
+
+    def _whole(self, x1: Tensor, x2: Tensor, weight: Tensor, bias: Tensor, diag: bool) -> Tensor:
+        """In one piece, with gradients and batch axes. The variances are `(..., 1, 1)`."""
+        network = self._network(weight, bias)
         first, second = (x.square().mean(-1, keepdim=True) for x in (x1, x2))
         if diag:
             products = (x1 * x2).mean(-1, keepdim=True)
         else:
             products, second = x1 @ x2.mT / x1.shape[-1], second.mT
-        values = network.covariance(products, network.diagonal(first), network.diagonal(second)).to(dtype)
+        values = network.covariance(products, network.diagonal(first), network.diagonal(second))
         return values[..., 0] if diag else values

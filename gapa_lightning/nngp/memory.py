@@ -11,22 +11,14 @@ import torch
 
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.loading.ranks import Ranks
-from gapa_lightning.nngp.cholesky import STRIP
+from gapa_lightning.nngp.costs import needed_bytes
 
-# Rows that are predicted together.
-CHUNK = 1024
 GIB = 2**30
 # The limit, the usage and the name of the reclaimable part of the usage, in cgroup versions 2 and 1.
 CGROUPS = (
     ("memory.max", "memory.current", "inactive_file"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", "total_inactive_file"),
 )
-
-
-def needed_bytes(rows: int, features: int, ranks: int) -> float:
-    """For each rank: its share of the triangle and of one chunk's kernel, a strip in transit, the inputs."""
-    shared = rows * (rows + STRIP) / 2 + rows * CHUNK
-    return 8 * (shared / ranks + rows * (STRIP + features))
 
 
 def free_bytes(device: torch.device) -> float:

@@ -19,14 +19,18 @@ from gapa_lightning.calibration.prediction import AnyPrediction
 from gapa_lightning.calibration.tasks.base import Request
 from gapa_lightning.errors import GAPAError, GAPAWarning, check_choice, check_device
 from gapa_lightning.loading.ranks import Ranks, digest
+from gapa_lightning.nngp.conv_kernel import ConvNNGPKernel
 from gapa_lightning.nngp.fitted import Fitted, Settings, restored, stored
-from gapa_lightning.nngp.gram import Gram
+from gapa_lightning.nngp.gram import gram_of
 from gapa_lightning.nngp.kernel import NNGPKernel
 from gapa_lightning.nngp.memory import budget, check_memory
 from gapa_lightning.nngp.posterior import solve
 from gapa_lightning.nngp.predictor import Predictor
+from gapa_lightning.nngp.progress import announce
+from gapa_lightning.nngp.repeats import identify
 from gapa_lightning.nngp.scaling import Mode, Scalers, finite_pair
-from gapa_lightning.nngp.selection import LADDERS, Pair, Problem, select, with_values
+from gapa_lightning.nngp.scoring import Pair, Problem
+from gapa_lightning.nngp.selection import LADDERS, Choice, select, with_values
 from gapa_lightning.nngp.table import Function
 from gapa_lightning.storage.files import StrPath, atomic_write, read_torch_file
 
@@ -38,8 +42,8 @@ class NNGP:
     a `Prediction` shaped like the targets, or `(batch, classes)`.
 
     Args:
-        kernel: The kernel, which is never changed. By default a ReLU kernel whose depth and variances are
-            chosen from the data.
+        kernel: An `NNGPKernel` or a `ConvNNGPKernel`, which is never changed. By default a ReLU kernel
+            whose depth and variances are chosen from the data.
         noise_variance: Variance of the noise on the targets, after any scaling. By default chosen.
         choose: Which of "depth", "weight_variance" and "bias_variance" to choose from the data, starting
             from the kernel's values. By default none, or all three where no kernel is given.
@@ -50,10 +54,11 @@ class NNGP:
         bounds: `(low, high)` for regression targets, as in `gl.fit`. It needs validation data.
         class_offsets: Also fit an offset for each class on the validation data, as in `gl.fit`.
         scaling: Standardise the "columns" of the inputs, each of their "rows", or "none". Regression
-            targets are standardised with either. "auto" takes rows for images and columns for tables.
+            targets are standardised with either. "auto" takes rows for images and columns for tables,
+            which also get a weight each if both variances are chosen.
         sharded: Share the matrix between the ranks of `torch.distributed`. They must then all call `fit`
             with the same data, and all call the GP, each with rows of its own.
-        progress: Show a progress bar during a long factorisation.
+        progress: Show a progress bar during long work, and an estimate before it.
 
     Example:
         >>> import torch
@@ -101,6 +106,8 @@ class NNGP:
                 raise GAPAError(
                     f"choose contains the unknown hyperparameter {name!r}. Choose from {', '.join(LADDERS)}."
                 )
+        if isinstance(kernel, ConvNNGPKernel) and "depth" in self.choose:
+            raise GAPAError("A ConvNNGPKernel's layers fix its depth. Leave 'depth' out of choose.")
         check_choice("criterion", criterion, ("likelihood", "validation"))
         check_choice("noise", noise, list(LAWS))
         check_choice("scaling", scaling, get_args(Mode))
@@ -126,27 +133,25 @@ class NNGP:
         ranks, self._predictor = self._ranks(), None
         x, y, validation = self._agreed(ranks, x, y, validation)
         check_memory(len(x), x.shape[1:].numel(), ranks.size, budget(ranks, x.device))
-        scalers = Scalers.measure(x, y, self.scaling)
-        inputs, targets = scalers.inputs(x), scalers.targets(y)
-        judge, request = None, Request(self.noise, self.bounds, self.class_offsets)
+        scalers, request = self._scalers(x, y), Request(self.noise, self.bounds, self.class_offsets)
         scalers.layout.task.check_request(request, scalers.layout.channels)
-        if validation is not None:
-            open_rows = ~is_reserved(torch.arange(len(validation[0]), device=x.device))
-            open_rows &= ~scalers.targets(validation[1]).isnan().any(1)
-            judge = scalers.inputs(validation[0])[open_rows], scalers.targets(validation[1])[open_rows]
-        judge = judge if self.criterion == "validation" else None
-        problem = Problem((inputs, targets), judge, scalers.classes is not None, self._noise_variance)
-        values, noise = ranks.from_first(lambda: select(self._kernel.network(), self.choose, problem))
-        gram = Gram(with_values(self._kernel.network(), values), inputs)
+        if self.progress and ranks.rank == 0:
+            announce(self._kernel.network(), scalers.inputs(x), ranks.size)
+        choice, identities = ranks.from_first(lambda: self._chosen(scalers, x, y, validation))
+        scalers = dataclasses.replace(scalers, input_weights=choice.weights).to(x.device)
+        own, given = torch.arange(len(x)), (x, y)
+        if (copies := identities[: len(x)] != own).any():
+            x, y = x[own[~copies]], y[own[~copies]]
+        targets, noise = scalers.targets(y), choice.noise
+        gram = gram_of(with_values(self._kernel.network(), choice.values), scalers.inputs(x))
         solution, factor = solve(gram, targets, noise, ranks, self.progress)
         fitted = Fitted(Settings.of(gram.network, self._kernel.table), scalers, x.clone(), solution)
         predictor = Predictor(fitted, gram.network, gram, factor)
         if validation is not None:
-            hashes = [
-                row_hashes(torch.cat([scalers.inputs(a), scalers.targets(b)], 1))
-                for a, b in ((x, y), validation)
-            ]
-            check_overlap(smallest(hashes[:1]), hashes[1])
+            hashes = torch.cat(
+                [row_hashes(torch.cat(scalers.pair(*rows), 1)) for rows in (given, validation)]
+            )
+            check_overlap(smallest([hashes[own[~copies]]]), hashes[identities[len(own) :]], repair=False)
             if scalers.classes is None and self.bounds is None:
                 request = dataclasses.replace(request, extent=extent_of(y.reshape(len(y), -1)))
             predictor.calibrate(*validation, request, ranks, self.progress)
@@ -154,6 +159,35 @@ class NNGP:
             _report_doubts(fitted, targets, validation is not None and self.noise != "gaussian")
         self._predictor = predictor
         return self
+
+    def _scalers(self, x: Tensor, y: Tensor) -> Scalers:
+        images = isinstance(self._kernel, ConvNNGPKernel)
+        if isinstance(self._kernel, ConvNNGPKernel):
+            self._kernel.convolutions.check(x.shape[1:])
+        if self.scaling != "auto":
+            return Scalers.measure(x, y, self.scaling)
+        return Scalers.measure(x, y, "rows" if images or sum(n > 1 for n in x.shape[1:]) > 1 else "columns")
+
+    def _chosen(
+        self, scalers: Scalers, x: Tensor, y: Tensor, validation: Pair | None
+    ) -> tuple[Choice, Tensor]:
+        """The hyperparameters, and for each training and validation row the first one that it copies."""
+        rows = [scalers.pair(*pair) for pair in ((x, y), validation) if pair is not None]
+        judge = None
+        if self.criterion == "validation":
+            inputs, targets = rows[1]
+            open_rows = ~is_reserved(torch.arange(len(inputs), device=x.device)) & ~targets.isnan().any(1)
+            judge = inputs[open_rows], targets[open_rows]
+        problem = Problem(rows[0], judge, scalers.classes is not None, self._noise_variance)
+        table = self.scaling == "auto" and not scalers.by_row and len(scalers.input_mean) > 1
+        weigh = table and {"weight_variance", "bias_variance"} <= set(self.choose)
+        choice = select(self._kernel.network(), self.choose, problem, weigh)
+        identities = torch.arange(sum(len(inputs) for inputs, _ in rows))
+        # Classes agree by chance, and a noise variance that is given is the user's word on what the rows are.
+        if scalers.classes is None and self._noise_variance is None:
+            identities = identify(rows, choice.weights, choice.noise).cpu()
+        weights = None if choice.weights is None else choice.weights.cpu()
+        return dataclasses.replace(choice, weights=weights), identities
 
     def _agreed(self, ranks: Ranks, *data: Any) -> tuple[Tensor, Tensor, Pair | None]:
         checked = []
@@ -187,7 +221,7 @@ class NNGP:
 
     def mean(self, x: Any) -> Tensor:
         """The prediction's mean alone, for inputs `(batch, ...)`. It is much quicker than a full call."""
-        return self._fitted.mean(x)
+        return self._fitted.mean(x, self.progress)
 
     def serve(self) -> bool:
         """When sharded, help other ranks with one call. A rank with no rows left repeats it until False."""
@@ -199,12 +233,19 @@ class NNGP:
         options = self._fitted.fitted.settings.state()
         del options["fingerprint"]
         options["activation"] = options["activation"] or self._fitted.network.activation.function
-        return NNGPKernel(**options)
+        shapes = options.pop("convolutions")
+        return NNGPKernel(**options) if shapes is None else ConvNNGPKernel(**options, **shapes)
 
     @property
     def noise_variance(self) -> float:
         """The noise variance as given or chosen, plus `added_noise`."""
         return self._fitted.fitted.solution.noise_variance
+
+    @property
+    def relevance(self) -> Tensor | None:
+        """`(features,)`: each standardised column's weight as a share of the largest, if chosen."""
+        weights = self._fitted.fitted.scalers.input_weights
+        return None if weights is None else weights / weights.max()
 
     @property
     def added_noise(self) -> float:

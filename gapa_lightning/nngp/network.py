@@ -1,5 +1,6 @@
 """The recursion that carries a covariance through the layers of an infinitely wide network."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -36,13 +37,18 @@ class Network:
     bias_variance: Tensor | float
     ntk: bool
 
+    @property
+    def cost(self) -> int:
+        """The work for one pair of rows, in that of a fully connected kernel."""
+        return 1
+
     def diagonal(self, mean_squares: Tensor) -> Diagonal:
         """For rows with these values of `x·x / d`."""
         variance = tangent = self._linear(mean_squares)
-        stds, one = [_deviation(variance)], torch.ones_like(variance)
+        stds, one = [deviation(variance)], torch.ones_like(variance)
         for _ in range(self.depth):
             variance, tangent = self._layer(stds[-1], stds[-1], one, tangent)
-            stds.append(_deviation(variance))
+            stds.append(deviation(variance))
         return Diagonal(torch.stack(stds), tangent)
 
     def covariance(self, products: Tensor, first: Diagonal, second: Diagonal) -> Tensor:
@@ -61,17 +67,22 @@ class Network:
         return products * self.weight_variance + self.bias_variance
 
     def _layer(
-        self, std1: Tensor, std2: Tensor, correlation: Tensor, tangent: Tensor
+        self,
+        std1: Tensor,
+        std2: Tensor,
+        correlation: Tensor,
+        tangent: Tensor,
+        mix: Callable[[Tensor], Tensor] = lambda values: values,
     ) -> tuple[Tensor, Tensor]:
-        """`Kˡ` and `Θˡ`. Without `ntk` the second is `Kˡ` too."""
-        covariance = self._linear(self.activation.values(std1, std2, correlation))
+        """`Kˡ` and `Θˡ`. Without `ntk` the second is `Kˡ` too. A convolution's `mix` averages windows."""
+        covariance = self._linear(mix(self.activation.values(std1, std2, correlation)))
         if not self.ntk:
             return covariance, covariance
         slopes = self.activation.slopes(std1, std2, correlation)
-        return covariance, covariance + self.weight_variance * slopes * tangent
+        return covariance, covariance + self.weight_variance * mix(slopes * tangent)
 
 
-def _deviation(variance: Tensor) -> Tensor:
+def deviation(variance: Tensor) -> Tensor:
     if not (variance < LARGEST).all():
         raise GAPAError(
             "The kernel is not finite: the inputs hold NaN or huge values, or their variance grows with each "

@@ -4,20 +4,20 @@ import math
 
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.loading.ranks import Ranks
 from gapa_lightning.nngp.cholesky import STRIP, Factor
-from gapa_lightning.nngp.gram import Gram
-from gapa_lightning.nngp.memory import CHUNK, budget, check_memory
+from gapa_lightning.nngp.costs import CHUNK, work_of_ranks
+from gapa_lightning.nngp.gram import Advance, Gram
+from gapa_lightning.nngp.memory import budget, check_memory
+from gapa_lightning.nngp.progress import progress_bar
 from gapa_lightning.storage.records import Record
 
 # As shares of the prior variance. A pivot below the first is rounding error.
 SMALLEST_PIVOT, FIRST_NOISE = 1e-13, 1e-10
 # The kernel of distinct rows must differ by more than this share for the solve to have any digits left.
 SMALLEST_CONTRAST = 1e-11
-PROGRESS_DELAY_SECONDS = 5
 
 
 class Solution(Record, schema="solution"):
@@ -54,20 +54,15 @@ def factorised(
     rows, x = gram.rows, gram.rows.x
 
     def strip(own: slice) -> Tensor:
-        values = gram(rows[own], rows[: own.stop])
+        values = gram(rows[own], rows[: own.stop], lower=True, advance=bar.update)
         values[:, own].diagonal().copy_(rows[own].diagonal.value + noise)
         return values
 
     check_memory(len(x), x.shape[1], ranks.size, budget(ranks, x.device))
-    with tqdm(
-        desc=f"NNGP: factorising {len(x):,} rows",
-        total=1.001,
-        bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
-        delay=PROGRESS_DELAY_SECONDS,
-        leave=False,
-        disable=not progress or ranks.rank > 0,
-    ) as bar:
+    shown, entries = progress and ranks.rank == 0, work_of_ranks(len(x), 0, ranks.size)[0].entries
+    with progress_bar(f"the kernel of {len(x):,} rows", entries, shown) as bar:
         factor = Factor(len(x), strip, ranks, x.device)
+    with progress_bar(f"factorising {len(x):,} rows", 1, shown) as bar:
         return factor if factor.factorise(smallest_pivot, bar.update) else None
 
 
@@ -86,26 +81,35 @@ def check_contrast(gram: Gram) -> None:
         )
 
 
-def posterior_mean(gram: Gram, weights: Tensor, x: Tensor) -> Tensor:
+def posterior_mean(gram: Gram, weights: Tensor, x: Tensor, progress: bool) -> Tensor:
     """`K(x, X) weights`. It needs no factor and no other rank."""
     means = [weights.new_zeros(0, weights.shape[1])]
-    for start in range(0, len(x), STRIP):
-        means.append(gram(gram.prepare(x[start : start + STRIP]), gram.rows) @ weights)
+    with progress_bar(f"predicting {len(x):,} rows", len(x) * len(weights), progress) as bar:
+        for start in range(0, len(x), STRIP):
+            means.append(
+                gram(gram.prepare(x[start : start + STRIP]), gram.rows, advance=bar.update) @ weights
+            )
     return torch.cat(means)
 
 
-def posterior_moments(gram: Gram, factor: Factor, weights: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+def posterior_moments(
+    gram: Gram, factor: Factor, weights: Tensor, x: Tensor, progress: bool
+) -> tuple[Tensor, Tensor]:
     """The mean `(rows, outputs)`, and the variance `(rows,)` of the function: `k(x, x) - |L⁻¹ K(X, x)|²`."""
     mean, variance = x.new_zeros(len(x), weights.shape[1]), x.new_zeros(len(x))
-    for start in range(0, len(x), CHUNK):
-        chunk = slice(start, start + CHUNK)
-        mean[chunk], variance[chunk] = _chunk_moments(gram, factor, weights, x[chunk])
+    entries = len(x) * sum(len(strip) for strip in factor.own.values())
+    with progress_bar(f"predicting {len(x):,} rows", entries, progress and factor.ranks.rank == 0) as bar:
+        for start in range(0, len(x), CHUNK):
+            chunk = slice(start, start + CHUNK)
+            mean[chunk], variance[chunk] = _chunk_moments(gram, factor, weights, x[chunk], bar.update)
     return mean, variance
 
 
-def _chunk_moments(gram: Gram, factor: Factor, weights: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+def _chunk_moments(
+    gram: Gram, factor: Factor, weights: Tensor, x: Tensor, advance: Advance
+) -> tuple[Tensor, Tensor]:
     new = gram.prepare(x)
-    cross = factor.for_own_strips(lambda own: gram(gram.rows[own], new))
+    cross = factor.for_own_strips(lambda own: gram(gram.rows[own], new, advance=advance))
     mean = x.new_zeros(len(x), weights.shape[1])
     for number in cross:
         mean.addmm_(cross[number].T, weights[factor.layout[number][0]])

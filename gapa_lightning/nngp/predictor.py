@@ -16,7 +16,7 @@ from gapa_lightning.loading.ranks import Ranks
 from gapa_lightning.loading.sampling import scramble
 from gapa_lightning.nngp.cholesky import Factor
 from gapa_lightning.nngp.fitted import Fitted
-from gapa_lightning.nngp.gram import Gram
+from gapa_lightning.nngp.gram import Gram, gram_of
 from gapa_lightning.nngp.network import Network
 from gapa_lightning.nngp.posterior import factorised, posterior_mean, posterior_moments
 from gapa_lightning.nngp.scaling import finite_rows
@@ -44,11 +44,11 @@ class Predictor:
     @property
     def gram(self) -> Gram:
         if self._gram is None:
-            self._gram = Gram(self.network, self.fitted.scalers.inputs(self.fitted.inputs))
+            self._gram = gram_of(self.network, self.fitted.scalers.inputs(self.fitted.inputs))
         return self._gram
 
-    def mean(self, x: Any) -> Tensor:
-        mean = posterior_mean(self.gram, self.fitted.solution.weights, self._scaled(x))
+    def mean(self, x: Any, progress: bool) -> Tensor:
+        mean = posterior_mean(self.gram, self.fitted.solution.weights, self._scaled(x), progress)
         return self.fitted.scalers.mean(mean)
 
     def predict(self, x: Any, ranks: Ranks, progress: bool) -> Prediction:
@@ -89,13 +89,16 @@ class Predictor:
     def plain(self, inputs: Tensor, ranks: Ranks, progress: bool) -> Prediction:
         """The GP's own prediction, for scaled inputs that every rank has."""
         scalers, solution, factor = self.fitted.scalers, self.fitted.solution, self._factor(ranks, progress)
-        mean, epistemic = posterior_moments(self.gram, factor, solution.weights, inputs)
+        mean, epistemic = posterior_moments(self.gram, factor, solution.weights, inputs, progress)
         kind = scalers.layout.task.prediction_type
         variance = (epistemic + solution.noise_variance).clamp_min(LEAST_VARIANCE)
         return kind(scalers.mean(mean), scalers.variance(variance), scalers.variance(epistemic))
 
     def _scaled(self, x: Any) -> Tensor:
-        return self.fitted.scalers.inputs(finite_rows(x, "inputs"))
+        x = finite_rows(x, "inputs")
+        if self.fitted.settings.convolutions is not None:
+            self.fitted.settings.convolutions.check(x.shape[1:])
+        return self.fitted.scalers.inputs(x)
 
     def _together(self, shares: list[Any], ranks: Ranks, progress: bool) -> Prediction:
         inputs = torch.cat([share for share in shares if share is not None])

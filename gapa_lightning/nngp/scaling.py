@@ -16,7 +16,10 @@ Mode = Literal["auto", "columns", "rows", "none"]
 
 
 class Scalers(Record, schema="scalers"):
-    """Means and scales are `(features,)` and `(outputs,)`. `classes` is None for regression."""
+    """Means and scales are `(features,)` and `(outputs,)`. `classes` is None for regression.
+
+    `input_weights`, where they were chosen, multiply the standardised columns.
+    """
 
     by_row: bool
     input_mean: Tensor
@@ -25,11 +28,10 @@ class Scalers(Record, schema="scalers"):
     target_scale: Tensor
     target_shape: list[int]
     classes: int | None
+    input_weights: Tensor | None = None
 
     @classmethod
     def measure(cls, x: Tensor, y: Tensor, mode: Mode) -> "Scalers":
-        if mode == "auto":
-            mode = "rows" if sum(size > 1 for size in x.shape[1:]) > 1 else "columns"
         inputs = _moments(x.reshape(len(x), -1), mode == "columns")
         if y.is_floating_point():
             targets = _moments(y.reshape(len(y), -1), mode != "none")
@@ -58,7 +60,8 @@ class Scalers(Record, schema="scalers"):
             )
         x = x.reshape(len(x), features).to(self.input_mean, copy=True)
         if not self.by_row or not len(x):
-            return x.sub_(self.input_mean).div_(self.input_scale)
+            x = x.sub_(self.input_mean).div_(self.input_scale)
+            return x if self.input_weights is None else x.mul_(self.input_weights)
         for part in x.split(1024):
             # Starting from one of its own values leaves a constant row exactly zero.
             part.sub_(part[:, :1].clone()).sub_(part.mean(1, keepdim=True))
@@ -76,6 +79,9 @@ class Scalers(Record, schema="scalers"):
             return F.one_hot(labels, self.classes).double() - 1 / self.classes
         y = aligned(y, (len(y), *self.target_shape)).reshape(len(y), -1)
         return (y.double() - self.target_mean) / self.target_scale
+
+    def pair(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        return self.inputs(x), self.targets(y)
 
     def mean(self, mean: Tensor) -> Tensor:
         """`(rows, outputs)` in the shape and units of the targets."""

@@ -1,4 +1,4 @@
-"""Choosing the noise, the variances and the depth, by marginal likelihood or on validation rows."""
+"""Choosing the noise, the variances, the depth and the columns' weights."""
 
 import dataclasses
 import math
@@ -10,47 +10,85 @@ import torch
 from torch import Tensor
 
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.nngp.gram import Gram
+from gapa_lightning.nngp.activations import find_activation
 from gapa_lightning.nngp.network import Network
-from gapa_lightning.nngp.posterior import FIRST_NOISE, check_contrast
-
-Pair = tuple[Tensor, Tensor]
+from gapa_lightning.nngp.relevance import fit_relevance
+from gapa_lightning.nngp.scoring import Problem, score_of
 
 # Each candidate kernel costs an eigendecomposition, so the choice is made on a sample of the rows.
 KERNEL_ROWS, NOISE_ROWS = 1000, 2000
+# A slow kernel gets fewer: rows² times its work for each pair stays under these.
+KERNEL_WORK, NOISE_WORK, FEWEST_ROWS = 5e7, 1e9, 100
+# More than one step of the noise's ladder.
+NOTABLE = 1.3
 LADDERS: dict[str, list[float]] = {
     "depth": [1, 2, 3, 4, 6, 8, 12, 16],
     "weight_variance": [2 ** (step / 4) for step in range(-20, 21)],
     "bias_variance": [2 ** (step / 2) for step in range(-20, 11)],
 }
-NOISE_STEPS = 121
 
 
 @dataclass(frozen=True)
-class Problem:
-    """Scaled inputs and targets. With `validation` its rows are the judge, and otherwise the likelihood."""
+class Choice:
+    """`values` are the network's. `weights` multiply the columns."""
 
-    train: Pair
-    validation: Pair | None
-    classes: bool
-    noise: float | None
-
-    def sample(self, rows: int) -> "Problem":
-        validation = None if self.validation is None else _sample(*self.validation, rows)
-        return dataclasses.replace(self, train=_sample(*self.train, rows), validation=validation)
+    values: dict[str, float]
+    noise: float
+    weights: Tensor | None = None
 
 
-def _sample(x: Tensor, y: Tensor, rows: int) -> Pair:
-    chosen = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:rows]
-    return x[chosen], y[chosen]
+def select(network: Network, names: Collection[str], problem: Problem, weigh: bool) -> Choice:
+    """The values of `names`, the noise variance, and with `weigh` a weight for each column."""
+    if problem.noise is not None and not names:
+        return Choice({}, problem.noise)
+    if weigh:
+        return _select_with_weights(network, list(names), problem.sample(NOISE_ROWS))
+    rows = _affordable(network, KERNEL_ROWS, KERNEL_WORK)
+    values = _climb(network, list(names), problem.sample(rows).distinct()) if names else {}
+    sample = problem.sample(_affordable(network, NOISE_ROWS, NOISE_WORK))
+    return Choice(values, _noise(with_values(network, values), sample))
 
 
-def select(network: Network, names: Collection[str], problem: Problem) -> tuple[dict[str, float], float]:
-    """The values of `names`, and the noise variance."""
-    values = _climb(network, list(names), problem.sample(KERNEL_ROWS)) if names else {}
+def _affordable(network: Network, rows: int, work: float) -> int:
+    return min(rows, max(FEWEST_ROWS, math.isqrt(int(work / network.cost))))
+
+
+def _noise(network: Network, problem: Problem) -> float:
+    """Copies are left out where they would lower it."""
     if problem.noise is not None:
-        return values, problem.noise
-    return values, _loss_and_noise(with_values(network, values), problem.sample(NOISE_ROWS))[1]
+        return problem.noise
+    noise, distinct = score_of(network, problem).noise, problem.distinct()
+    if distinct is not problem and (without := score_of(network, distinct).noise) > NOTABLE * noise:
+        return without
+    return noise
+
+
+def _select_with_weights(network: Network, names: list[str], problem: Problem) -> Choice:
+    """ReLU's kernel has the cheapest gradient. Any other takes its weights, and then climbs the ladders."""
+    plain = dataclasses.replace(network, activation=find_activation("relu", False), ntk=False)
+    depths = [int(depth) for depth in LADDERS["depth"]] if "depth" in names else [network.depth]
+    weights, problem = torch.ones_like(problem.train[0][0]), problem.distinct()
+    # Copies that differ in a column of no use, such as a serial number, show once it has lost its weight.
+    for _ in range(2):
+        x, y = problem.distinct(weights).sample(KERNEL_ROWS).train
+        found = fit_relevance(plain, x, y, problem.noise, depths)
+        weights, weight, bias, noise = found.values()
+        values = {"depth": found.depth, "weight_variance": float(weight), "bias_variance": float(bias)}
+        distinct = problem.distinct(weights).weighted(weights)
+        score = score_of(with_values(plain, values), dataclasses.replace(distinct, validation=None))
+        if len(distinct.train[0]) > 0.98 * len(problem.train[0]) or score.noise < 2 * float(noise):
+            break
+    if network.activation.name != "relu" or network.ntk or problem.validation is not None:
+        # The ladders are for inputs of unit size.
+        weights = weights / weights.square().mean().sqrt()
+        distinct = problem.distinct(weights).weighted(weights)
+        values = _climb(network, names, distinct.sample(KERNEL_ROWS))
+        score = score_of(with_values(network, values), distinct)
+    if problem.noise is not None or problem.validation is not None:
+        return Choice(values, score.noise if problem.noise is None else problem.noise, weights)
+    # Values that were fitted to few rows flatter them, by about this share (Akaike's final prediction error).
+    freedom = min(found.freedom + len(names), y.numel() / 3)
+    return Choice(values, score.noise + 2 * freedom / (y.numel() - freedom) * score.variance, weights)
 
 
 def with_values(network: Network, values: dict) -> Network:
@@ -69,7 +107,7 @@ def _climb(network: Network, names: list[str], problem: Problem) -> dict[str, fl
         if not all(0 <= rung < len(ladder) for rung, ladder in zip(rungs, ladders, strict=True)):
             return math.inf
         try:
-            return _loss_and_noise(with_values(network, values(rungs)), problem)[0]
+            return score_of(with_values(network, values(rungs)), problem).loss
         except GAPAError:
             # This kernel overflows or collapses. If they all do, the fit itself says so.
             return math.inf
@@ -88,33 +126,3 @@ def _climb(network: Network, names: list[str], problem: Problem) -> dict[str, fl
 
 def _nearest(ladder: list[float], value: float) -> int:
     return min(range(len(ladder)), key=lambda rung: abs(ladder[rung] - value))
-
-
-def _loss_and_noise(network: Network, problem: Problem) -> tuple[float, float]:
-    """The loss at the best noise. One eigendecomposition serves every level of noise."""
-    x, y = problem.train
-    gram = Gram(network, x)
-    check_contrast(gram)
-    eigenvalues, vectors = torch.linalg.eigh(gram(gram.rows, gram.rows))
-    noises = _noise_levels(float(gram.rows.diagonal.value.mean()), y, problem.noise)
-    spectra, rotated = eigenvalues.clamp_min(0) + noises[:, None], vectors.T @ y
-    if problem.validation is None:
-        losses = (rotated.square().mean(1) / spectra + spectra.log()).mean(1)
-    else:
-        new, targets = gram.prepare(problem.validation[0]), problem.validation[1]
-        cross = gram(new, gram.rows) @ vectors
-        errors = (torch.einsum("mn,snk->smk", cross, rotated / spectra[..., None]) - targets).square().mean(2)
-        variances = (new.diagonal.value - spectra.reciprocal() @ cross.square().T).clamp_min(0)
-        variances += noises[:, None]
-        # Class probabilities get their own calibration, so only the scores' error matters.
-        losses = (errors if problem.classes else errors / variances + variances.log()).mean(1)
-    best = losses.nan_to_num(math.inf).argmin()
-    return float(losses[best]), float(noises[best])
-
-
-def _noise_levels(prior: float, y: Tensor, given: float | None) -> Tensor:
-    lowest = max(FIRST_NOISE * prior, 1e-300)
-    if given is not None:
-        return y.new_tensor([max(given, lowest)])
-    highest = max(2 * float(y.square().mean()), lowest)
-    return torch.linspace(math.log(lowest), math.log(highest), NOISE_STEPS, dtype=y.dtype).exp().to(y.device)

@@ -67,8 +67,14 @@ SCHEMAS = {
     "embedding": Schema("origin basis gains angular"),
     # The NNGP.
     "nngp": Schema("settings scalers inputs solution calibration"),
-    "settings": Schema("depth activation weight_variance bias_variance ntk table fingerprint"),
-    "scalers": Schema("by_row input_mean input_scale target_mean target_scale target_shape classes"),
+    "settings": Schema(
+        "depth activation weight_variance bias_variance ntk table fingerprint", added=_absent("convolutions")
+    ),
+    "convolutions": Schema("image_shape kernel_size stride padding pooling"),
+    "scalers": Schema(
+        "by_row input_mean input_scale target_mean target_scale target_shape classes",
+        added=_absent("input_weights"),
+    ),
     "solution": Schema("weights noise_variance added_noise log_marginal_likelihood"),
     # Laplace. The estimator is laplace-torch's own state dict.
     "laplace": Schema("layout units method points estimator", head="calibration", added={"weights": None}),

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import gapa_lightning as gl
 from gapa_lightning.callbacks import PredictionWriter
 from gapa_lightning.cli import main
-from gapa_lightning.nngp.gram import Gram
+from gapa_lightning.nngp.gram import DenseGram
 from tests.support import QUICK, loader, trainer
 
 GIVEN = {"depth": 2, "weight_variance": 1.5, "bias_variance": 0.1}
@@ -98,13 +98,13 @@ class BreakRank(Callback):
         self.how = how
 
     def on_train_start(self, trainer, pl_module):
-        def fail(*_):
+        def fail(*_, **__):
             if self.how == "dies":
                 os._exit(9)
             raise MemoryError("no room for a strip")
 
         if trainer.global_rank == 1:
-            Gram.__call__ = fail
+            DenseGram.__call__ = fail
 
     def on_exception(self, trainer, pl_module, exception):
         Path(f"error{trainer.global_rank}").write_text(str(exception))
