@@ -1,55 +1,101 @@
-"""NNGPModule on several CPU processes against one: the share of the factor, and the results.
+"""The NNGP's costs for each rank: as counted, as measured on CPU processes, and as estimated for many GPUs.
 
-python -m benchmarks.nngp_ranks [--size 2000] [--devices 2 3]
+python -m benchmarks.nngp_ranks [--size 8000] [--devices 1 2 4]
+
+It needs Linux, and no other traffic between the machine's processes.
 """
 
 import argparse
+import bisect
+import tempfile
+from pathlib import Path
 
-from lightning.pytorch import Callback, Trainer
-from torch.utils.data import DataLoader, TensorDataset
+import torch
+import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
 
-import benchmarks.sets  # noqa: F401  (it quietens Lightning)
-import gapa_lightning as gl
-from benchmarks.nngp_accuracy import mnist
+from benchmarks.nngp_accuracy import mnist, published_gp
+from benchmarks.timing import measured
+from gapa_lightning.nngp.costs import needed_bytes, work_of_ranks
+from gapa_lightning.nngp.memory import GIB
+
+# Torch counts matrix products by itself. These are the textbook counts, from the shapes that are passed.
+SOLVERS = {
+    torch.ops.aten.linalg_solve_triangular: lambda triangle, other, **_: triangle[0] * other[0] * other[1],
+    torch.ops.aten.linalg_cholesky_ex: lambda square, **_: square[0] ** 3 // 3,
+}
+# Assumed of each GPU, not measured: free bytes, float64 flops and kernel entries in a second, and by the
+# number of GPUs the bytes that a broadcast delivers in a second.
+GPU_BYTES, GPU_FLOPS, GPU_ENTRIES, BROADCAST = 75 * GIB, 30e12, 2e9, {8: 150e9, 64: 20e9}
 
 
-class Compare(Callback):
-    """Runs in the worker processes, where the strips are."""
+def loopback_bytes():
+    return int(Path("/sys/class/net/lo/statistics/tx_bytes").read_text())
 
-    def __init__(self, alone, x):
-        self.x, self.expected, self.whole = x, alone(x), alone._fitted.factor.nbytes
 
-    def on_train_end(self, trainer, pl_module):
-        gp = pl_module.nngp
-        share = pl_module.all_gather(gp._fitted.factor.nbytes / self.whole).max()
-        gp.sharded = True
-        actual = gp(self.x)
-        mean = (actual.mean - self.expected.mean).abs().max()
-        variance = (actual.variance / self.expected.variance - 1).abs().max()
-        pl_module.print(f"| {trainer.world_size} | {share:.1%} | {mean:.0e} | {variance:.0e} |", flush=True)
+def one_rank(rank, ranks, size, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/{ranks}", rank=rank, world_size=ranks)
+    (x, y), new, gp = *torch.load(f"{folder}/data.pt"), published_gp(10_000)
+    gp.sharded, gp.progress = True, False
+    # The first call loads what the others need.
+    gp.fit(x[:: size // 200], y[:: size // 200])(new)
+    with FlopCounterMode(display=False, custom_mapping=SOLVERS) as counter:
+        dist.barrier()
+        traffic = -loopback_bytes()
+        gp.fit(x, y)
+        traffic += loopback_bytes()
+    gp._predictor = None
+    prediction, _, memory = measured(lambda: gp.fit(x, y)(new))
+    figures = torch.tensor([memory * 2**20, counter.get_total_flops(), traffic], dtype=torch.float64)
+    dist.all_reduce(figures, dist.ReduceOp.MAX)
+    if rank == 0:
+        torch.save((figures.tolist(), prediction.mean, prediction.variance), f"{folder}/result.pt")
+    dist.destroy_process_group()
+
+
+def compare(size, devices, folder):
+    splits, first = mnist(size).splits, None
+    torch.save((splits["train"], splits["test"][0][:1024].clone()), f"{folder}/data.pt")
+    print(
+        "| Ranks | MiB: counted, measured | Gflop | MB between all ranks | Mean, absolute | Variance, relative |"
+    )
+    for ranks in devices:
+        torch.multiprocessing.spawn(one_rank, (ranks, size, folder), ranks)
+        (memory, flops, traffic), mean, variance = torch.load(f"{folder}/result.pt")
+        work, first = work_of_ranks(size, 784, ranks), first or (mean, variance)
+        print(
+            f"| {ranks} | {needed_bytes(size, 784, ranks) / 2**20:.0f}, {memory / 2**20:.0f} "
+            f"| {max(own.flops for own in work) / 1e9:.1f}, {flops / 1e9:.1f} "
+            f"| {sum(own.received for own in work) / 1e6:.0f}, {traffic / 1e6:.0f} "
+            f"| {(mean - first[0]).abs().max():.0e} | {(variance / first[1] - 1).abs().max():.0e} |",
+            flush=True,
+        )
+
+
+def estimate(ranks, features):
+    """The ranks share the work on a strip only after its owner has finished it and sent it."""
+    sizes = range(1000, 10**7, 1000)
+    rows = sizes[bisect.bisect(sizes, GPU_BYTES, key=lambda n: needed_bytes(n, features, ranks)) - 1]
+    work = work_of_ranks(rows, features, ranks)
+    shared = max((own.flops - own.alone) / GPU_FLOPS + own.entries / GPU_ENTRIES for own in work)
+    alone = sum(own.alone for own in work) / GPU_FLOPS
+    sending = sum(own.sent for own in work) / BROADCAST[ranks]
+    seconds = " | ".join(f"{part:.0f}" for part in (shared, alone, sending, shared + alone + sending))
+    print(f"| {ranks} | {features:,} | {rows:,} | {seconds} |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=2000)
-    parser.add_argument("--devices", type=int, nargs="+", default=[2, 3])
+    parser.add_argument("--size", type=int, default=8000)
+    parser.add_argument("--devices", type=int, nargs="+", default=[1, 2, 4])
     options = parser.parse_args()
-    splits = mnist(options.size).splits
-    settings = {"depth": 3, "weight_variance": 0.8, "bias_variance": 0.07}
-    alone = gl.NNGP(gl.NNGPKernel(**settings), noise_variance=1e-10, scaling="rows").fit(*splits["train"])
-    compare = Compare(alone, splits["test"][0][:200].clone())
-    print(
-        "| Ranks | Largest share of one process's factor | Mean, absolute | Variance, relative |", flush=True
-    )
-    for devices in options.devices:
-        off = dict.fromkeys(
-            ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
-        )
-        trainer = Trainer(
-            accelerator="cpu", devices=devices, strategy="ddp_spawn", callbacks=[compare], **off
-        )
-        loader = DataLoader(TensorDataset(*splits["train"]), batch_size=256)
-        trainer.fit(gl.NNGPModule(noise_variance=1e-10, **settings), loader)
+    with tempfile.TemporaryDirectory() as folder:
+        compare(options.size, options.devices, folder)
+    print("| GPUs | Features | Largest fit | Seconds: shared work | One rank alone | Sending | In all |")
+    for ranks in BROADCAST:
+        for features in (20, 784):
+            estimate(ranks, features)
 
 
 if __name__ == "__main__":

@@ -3,24 +3,29 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gapa_lightning.nngp.network import SAME, Network
 
-CELLS = 4096
+CELLS, ROOT = 4096, math.sqrt(2)
 # Of the kernel's range rather than its size, since a deep kernel's values differ only in late digits.
 TOLERANCE = 1e-11
 ROUNDING = 32 * torch.finfo(torch.float64).eps
 
 
 class AngleTable:
-    """A cubic for each cell of the angle. A cell that fails its check against the recursion is not used."""
+    """A cubic for each cell of the angle. A cell that fails its check against the recursion is not used.
+
+    The cells are even in `√(1 − cos) − √(1 + cos)`, which is smooth in the angle and quicker than arccos.
+    """
 
     def __init__(self, network: Network, mean_square: Tensor) -> None:
         self.network, self.mean_square = network, mean_square
         self.diagonal = network.diagonal(mean_square.reshape(1))
         steps = torch.arange(2 * CELLS + 1).to(mean_square)
-        exact = self._recursion((steps * (math.pi / (2 * CELLS))).cos())
+        even = steps / CELLS - 1
+        exact = self._recursion(-even * (2 - even.square()).sqrt())
         knots, middles = exact[::2], exact[1::2]
         self.cubics = _cubics(knots)
         error = (self._interpolated(steps[1::2] / 2) - middles).abs()
@@ -30,15 +35,13 @@ class AngleTable:
 
     def __call__(self, products: Tensor) -> Tensor:
         """The kernel from `x·x′ / d`."""
-        cosine = (products / self.mean_square).clamp_(-1, 1).flatten()
-        if cosine.max() > 1 - SAME:
-            cosine.masked_fill_(cosine > 1 - SAME, 1)
-        position = cosine.acos().mul_(CELLS / math.pi)
+        gap = F.threshold_(torch.rsub(products / self.mean_square, 1), SAME, 0).flatten()
+        position = gap.sqrt().sub_(torch.rsub(gap, 2).relu_().sqrt_()).add_(ROOT).mul_(CELLS / (2 * ROOT))
         values = self._interpolated(position)
         if self.unreliable is not None:
             again = self.unreliable.index_select(0, position.int())
-            if again.any() and (again := again & (cosine < 1)).any():
-                values[again] = self._recursion(cosine[again])
+            if again.any() and (again := again & (gap > 0)).any():
+                values[again] = self._recursion(1 - gap[again])
         return values.view_as(products)
 
     def _recursion(self, cosine: Tensor) -> Tensor:

@@ -87,9 +87,9 @@ class Factor:
         """The blocks of `L⁻¹ B` in order, on every rank. It uses up `pending`, this rank's blocks of `B`."""
         for j, (columns, owner) in enumerate(self.layout):
             if j in self.own:
-                # Solving the transposed system suits LAPACK's column order, and so needs no copy.
-                upper = self.own[j][:, columns].contiguous().T
-                block = solve_triangular(upper, pending.pop(j).T, upper=True, left=False).T.contiguous()
+                # The transposed system suits LAPACK's column order, and so is solved in place.
+                upper, block = self.own[j][:, columns].contiguous().T, pending.pop(j)
+                solve_triangular(upper, transposed := block.T, upper=True, left=False, out=transposed)
             else:
                 block = self._empty(columns, width)
             self._broadcast(block, owner)

@@ -1,16 +1,28 @@
 """What a fit costs each rank. `benchmarks.nngp_ranks` checks the counts against runs."""
 
+import math
 from dataclasses import dataclass
 
 from gapa_lightning.nngp.cholesky import STRIP, strips
 
-# Rows that are predicted together.
-CHUNK = 1024
+# Rows that are predicted together: at least the first number, and as many more as make the matrix products
+# quicker while their kernel on one rank stays within `CHUNK_VALUES`.
+CHUNK, WIDEST, CHUNK_VALUES = 1024, 4096, 2**25
+
+
+def chunks(new: int, rows: int, ranks: int) -> list[slice]:
+    """Even parts of `new` rows, for a GP on `rows`."""
+    count = max(1, math.ceil(new / _widest(rows, ranks)))
+    return [slice(new * part // count, new * (part + 1) // count) for part in range(count) if new]
+
+
+def _widest(rows: int, ranks: int) -> int:
+    return min(WIDEST, max(CHUNK, CHUNK_VALUES * ranks // max(rows, 1)))
 
 
 def needed_bytes(rows: int, features: int, ranks: int) -> float:
     """For each rank: its share of the triangle and of one chunk's kernel, a strip in transit, the inputs."""
-    shared = rows * (rows + STRIP) / 2 + rows * CHUNK
+    shared = rows * (rows + STRIP) / 2 + rows * _widest(rows, ranks)
     return 8 * (shared / ranks + rows * (STRIP + 2 * features))
 
 

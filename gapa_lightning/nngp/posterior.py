@@ -8,7 +8,7 @@ from torch import Tensor
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.loading.ranks import Ranks
 from gapa_lightning.nngp.cholesky import STRIP, Factor
-from gapa_lightning.nngp.costs import CHUNK, work_of_ranks
+from gapa_lightning.nngp.costs import chunks, work_of_ranks
 from gapa_lightning.nngp.gram import Advance, Gram
 from gapa_lightning.nngp.memory import budget, check_memory
 from gapa_lightning.nngp.progress import progress_bar
@@ -99,8 +99,7 @@ def posterior_moments(
     mean, variance = x.new_zeros(len(x), weights.shape[1]), x.new_zeros(len(x))
     entries = len(x) * sum(len(strip) for strip in factor.own.values())
     with progress_bar(f"predicting {len(x):,} rows", entries, progress and factor.ranks.rank == 0) as bar:
-        for start in range(0, len(x), CHUNK):
-            chunk = slice(start, start + CHUNK)
+        for chunk in chunks(len(x), factor.size, factor.ranks.size):
             mean[chunk], variance[chunk] = _chunk_moments(gram, factor, weights, x[chunk], bar.update)
     return mean, variance
 

@@ -93,6 +93,19 @@ def test_several_ranks_give_the_fit_scores_and_file_of_one(devices, accelerator,
     pd.testing.assert_frame_equal(pd.read_csv("many.csv"), pd.read_csv("one.csv"), rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"image_shape": [1, 3], "kernel_size": [2, 2]}], ids=["table", "images"]
+)
+def test_two_ranks_make_the_choices_of_one(options):
+    alone, sharded, x = gl.NNGPModule(**options), gl.NNGPModule(**options), data(25, 3)[0]
+    fitted(alone)
+    path = fitted(sharded, devices=2, strategy=QUICK).checkpoint_callback.best_model_path
+    loaded = gl.NNGPModule.load_from_checkpoint(path)
+    torch.testing.assert_close(loaded.nngp.relevance, alone.nngp.relevance)
+    assert (alone.nngp.relevance is None) == bool(options)
+    assert_same(loaded(x), alone(x))
+
+
 class BreakRank(Callback):
     def __init__(self, how):
         self.how = how

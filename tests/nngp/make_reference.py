@@ -1,4 +1,4 @@
-"""Writes neural_tangents.json. Run it in an environment with neural-tangents 0.6.5 and jax 0.4.30."""
+"""Writes both neural_tangents files. Run it in an environment with neural-tangents 0.6.5 and jax 0.4.30."""
 
 import json
 from pathlib import Path
@@ -27,3 +27,25 @@ for name, activation in ACTIVATIONS.items():
             cases.append({"options": options | {"ntk": ntk}, **values})
 content = {"x1": x1.tolist(), "x2": x2.tolist(), "cases": cases}
 Path(__file__).with_name("neural_tangents.json").write_text(json.dumps(content) + "\n")
+
+images = [random.randn(rows, 2, 7, 6).round(2) for rows in (3, 2)]
+cases = []
+for name, windows, strides, padding, pooling in [
+    ("relu", [3, 3], [1, 1], "same", False),
+    ("relu", [4, 1, 2], [2, 1, 2], "same", False),
+    ("erf", [3, 2], [2, 1], "valid", False),
+    ("relu", [3, 2], [2, 1], "same", True),
+    ("erf", [2, 3], [1, 2], "valid", True),
+]:
+    scales, layers = {"W_std": 1.7**0.5, "b_std": 0.2**0.5}, []
+    for window, stride in zip(windows, strides, strict=True):
+        layers += [stax.Conv(1, (window,) * 2, (stride,) * 2, padding.upper(), **scales), ACTIVATIONS[name]()]
+    kernel = stax.serial(
+        *layers, stax.GlobalAvgPool() if pooling else stax.Flatten(), stax.Dense(1, **scales)
+    )[2]
+    cross = kernel(*(part.transpose(0, 2, 3, 1) for part in images))
+    options = {"activation": name, "kernel_size": windows, "stride": strides, "padding": padding}
+    options |= {"pooling": pooling, "weight_variance": 1.7, "bias_variance": 0.2}
+    cases.append({"options": options, "nngp": cross.nngp.tolist(), "ntk": cross.ntk.tolist()})
+content = {"x1": images[0].tolist(), "x2": images[1].tolist(), "cases": cases}
+Path(__file__).with_name("neural_tangents_conv.json").write_text(json.dumps(content) + "\n")

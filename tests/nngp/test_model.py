@@ -8,7 +8,7 @@ import torch
 import gapa_lightning as gl
 from gapa_lightning.calibration.conformal import is_reserved
 from gapa_lightning.datamodules import MNISTDataModule
-from gapa_lightning.nngp import cholesky, memory, posterior
+from gapa_lightning.nngp import cholesky, costs, memory
 from tests.support import needs_cuda
 
 
@@ -39,7 +39,7 @@ def gpytorch_posterior(kernel, noise, x, y, new):
 @pytest.mark.parametrize("options", [{}, {"activation": "tanh", "depth": 1}, {"ntk": True}])
 def test_the_posterior_matches_gpytorch_under_cholesky(options, monkeypatch):
     monkeypatch.setattr(cholesky, "STRIP", 32)
-    monkeypatch.setattr(posterior, "CHUNK", 16)
+    monkeypatch.setattr(costs, "WIDEST", 16)
     (x, y), new, kernel = curve(101), curve(37)[0], gl.NNGPKernel(**options)
     gp = gl.NNGP(kernel, noise_variance=0.01).fit(x, y)
     mean, variance, evidence = gpytorch_posterior(kernel, 0.01, x, y, new)
