@@ -57,9 +57,7 @@ def one_rank(rank, ranks, size, folder):
 def compare(size, devices, folder):
     splits, first = mnist(size).splits, None
     torch.save((splits["train"], splits["test"][0][:1024].clone()), f"{folder}/data.pt")
-    print(
-        "| Ranks | MiB: counted, measured | Gflop | MB between all ranks | Mean, absolute | Variance, relative |"
-    )
+    print("| Ranks | MiB: counted, measured | Gflop | MB sent | Mean, absolute | Variance, relative |")
     for ranks in devices:
         torch.multiprocessing.spawn(one_rank, (ranks, size, folder), ranks)
         (memory, flops, traffic), mean, variance = torch.load(f"{folder}/result.pt")

@@ -3,7 +3,6 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from gapa_lightning.nngp.network import SAME, Network
@@ -35,7 +34,7 @@ class AngleTable:
 
     def __call__(self, products: Tensor) -> Tensor:
         """The kernel from `x·x′ / d`."""
-        gap = F.threshold_(torch.rsub(products / self.mean_square, 1), SAME, 0).flatten()
+        gap = torch.threshold_(torch.rsub(products / self.mean_square, 1), SAME, 0).flatten()
         position = gap.sqrt().sub_(torch.rsub(gap, 2).relu_().sqrt_()).add_(ROOT).mul_(CELLS / (2 * ROOT))
         values = self._interpolated(position)
         if self.unreliable is not None:

@@ -32,8 +32,11 @@ def test_the_kernel_matches_neural_tangents(case, field):
 
 @pytest.mark.parametrize(
     ("name", "windows", "strides", "padding", "pooling"),
-    [("relu", [3, 3], [2, 1], [1, 2], False), ("tanh", [4, 2], [1, 2], [0, 1], False)]
-    + [("relu", [3, 2], [2, 1], [1, 0], True)],
+    [
+        ("relu", [3, 3], [2, 1], [1, 2], False),
+        ("tanh", [4, 2], [1, 2], [0, 1], False),
+        ("relu", [3, 2], [2, 1], [1, 0], True),
+    ],
 )
 def test_the_kernel_is_the_covariance_of_wide_random_cnns(name, windows, strides, padding, pooling):
     x, channels, networks, total = images(4), 200, 30, 0
@@ -91,7 +94,7 @@ def test_the_posterior_matches_gpytorch_and_survives_saving(monkeypatch):
     loaded = gl.NNGP.load("gp.pt")
     mean, variance, _ = gpytorch_posterior(kernel, 0.01, x[:40].flatten(1), y, x[40:].flatten(1))
     torch.testing.assert_close((loaded(x[40:]).mean, loaded(x[40:]).epistemic), (mean, variance))
-    assert loaded.kernel.convolutions == kernel.convolutions
+    assert vars(loaded.kernel.convolutions) == vars(kernel.convolutions)
 
 
 def test_a_fit_starts_with_an_estimate(capsys):
