@@ -1,6 +1,7 @@
 """Fit, mean and variance on MNIST: against neural-tangents, and against the matrix arithmetic alone.
 
 python -m benchmarks.nngp_speed --neural-tangents PYTHON
+python -m benchmarks.nngp_speed --neural-tangents PYTHON --convolutional --size 1000 --batches 20 100
 
 PYTHON has `neural-tangents==0.6.5 jax==0.4.30 jaxlib==0.4.30 "numpy<2.1"`. Run it on an idle Linux machine.
 """
@@ -36,8 +37,9 @@ def standardised(images):
     return ((x - x.mean(1, keepdim=True)) / x.std(1, correction=0, keepdim=True)).numpy()
 
 
-def timed(python, library, folder, batch):
+def timed(python, library, folder, batch, convolutional):
     command = [python, str(Path(__file__).with_name("nngp_peer.py")), library, folder, str(batch)]
+    command += ["convolutional"] * convolutional
     figures = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
     print(
         "{}: {seconds:.1f} s, {cpu_seconds:.1f} CPU s, {gib:.2f} GiB".format(library, **figures), flush=True
@@ -50,6 +52,7 @@ def main():
     parser.add_argument("--neural-tangents", metavar="PYTHON", help="Left out, only ours is timed.")
     parser.add_argument("--size", type=int, default=10_000, help="Training images, and as many test images.")
     parser.add_argument("--batches", type=int, nargs="+", default=[1000], help="Test images in its calls.")
+    parser.add_argument("--convolutional", action="store_true", help="Time only a CNN's kernel matrix.")
     parser.add_argument("--cpu-time", action="store_true", help="For a busy machine, pinned to one core.")
     options = parser.parse_args()
     clock, key = (time.process_time, "cpu_seconds") if options.cpu_time else (time.perf_counter, "seconds")
@@ -60,10 +63,13 @@ def main():
     print(f"floor: {flops:.3g} flops at {speed / 1e9:.1f} Gflop/s on {torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder) / "data.npz", x=x, y=F.one_hot(y).numpy() - 0.1, new=new)
-        ours, result = timed(sys.executable, "ours", folder, 0)
-        print(f"  {ours[key] * speed / flops:.2f} times the floor of {flops / speed:.1f} s")
+        ours, result = timed(sys.executable, "ours", folder, 0, options.convolutional)
+        if not options.convolutional:
+            print(f"  {ours[key] * speed / flops:.2f} times the floor of {flops / speed:.1f} s")
         for batch in options.batches if options.neural_tangents else []:
-            theirs, reference = timed(options.neural_tangents, "neural-tangents", folder, batch)
+            theirs, reference = timed(
+                options.neural_tangents, "neural-tangents", folder, batch, options.convolutional
+            )
             gaps = ", ".join(f"{name} {abs(result[name] - reference[name]).max():.1e}" for name in result)
             print(
                 f"  in batches of {batch:,}: {theirs[key] / ours[key]:.2f} times our time, "

@@ -116,14 +116,15 @@ def test_a_calibration_moves_with_a_network_that_uses_its_own_device(device):
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-@pytest.mark.parametrize("kind", ["nngp", "laplace"])
+@pytest.mark.parametrize("kind", ["nngp", "convolutional", "laplace"])
 def test_the_other_modules(device, kind, deterministic, monkeypatch):
     if SIMULATING:
         # The simulated device has no random generator, and draws on the CPU's.
         monkeypatch.setattr("curvlinops.kfac.Generator", lambda device: torch.Generator())
     net, modules = mlp(), {}
     for place, options in (("cpu", {}), ("device", trainer_options(device))):
-        modules[place] = gl.NNGPModule(depth=2) if kind == "nngp" else gl.LaplaceModule(net)
+        layers = {"image_shape": (1, 3), "kernel_size": 2} if kind == "convolutional" else {}
+        modules[place] = gl.LaplaceModule(net) if kind == "laplace" else gl.NNGPModule(depth=2, **layers)
         run = trainer(callbacks=[PredictionWriter("out.csv")], deterministic=deterministic, **options)
         run.fit(modules[place], *loaders(net))
     expected, path = modules["cpu"](X), run.checkpoint_callback.best_model_path

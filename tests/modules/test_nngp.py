@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, LightningDataModule
 from torch.utils.data import DataLoader, IterableDataset
 
 import gapa_lightning as gl
@@ -191,3 +191,26 @@ def test_the_command_line_fits_tests_and_predicts_with_no_option(monkeypatch):
     assert scores["test_nll"].item() < -0.7 and 0.85 < scores["test_coverage90"].item() < 0.95
     gapa("predict", "--ckpt_path", checkpoint, "--output", "out.csv")
     assert len(pd.read_csv("out.csv")) == 500
+
+
+class Bars(LightningDataModule):
+    """A bright row or a bright column, at one of four places."""
+
+    def train_dataloader(self):
+        x, y = torch.rand(24, 1, 28, 28, generator=torch.Generator().manual_seed(0)), torch.arange(24) % 2
+        for number, image in enumerate(x[:, 0]):
+            (image.T if y[number] else image)[6 * (number // 2 % 4)] += 2
+        return loader(x, y)
+
+
+def test_the_convolutional_preset_has_the_kernels_defaults(monkeypatch):
+    preset = Path(__file__).parents[2] / "models/nngp_conv.yaml"
+    arguments = ["fit", f"--model={preset}", f"--data={__name__}.Bars", "--trainer.accelerator=cpu"]
+    monkeypatch.setattr(sys, "argv", ["gapa", *arguments])
+    main()
+    (checkpoint,) = Path().glob("lightning_logs/version_0/checkpoints/*.ckpt")
+    x, y = Bars().train_dataloader().dataset.tensors
+    direct = gl.NNGP(gl.ConvNNGPKernel((1, 28, 28)), scaling="auto", progress=False).fit(x, y)
+    scores = gl.NNGP.load(checkpoint).mean(x.mT)
+    torch.testing.assert_close(scores, direct.mean(x.mT))
+    assert scores.argmax(1).equal(1 - y)
