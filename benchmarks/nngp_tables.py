@@ -84,7 +84,7 @@ def one_split(x, y, seed, irrelevant):
     ours = gl.NNGP(scaling="auto", progress=False).fit(x[train], y[train])(x[test])
     middle = time.process_time()
     mean, variance = peer(x[train], y[train], x[test])
-    return {
+    figures = {
         "rmse": (ours.mean - y[test]).square().mean().sqrt().item(),
         "peer_rmse": (mean - y[test]).square().mean().sqrt().item(),
         "coverage": Coverage()(ours, y[test]).item(),
@@ -92,9 +92,23 @@ def one_split(x, y, seed, irrelevant):
         "cpu_seconds": middle - start,
         "peer_seconds": time.process_time() - middle,
     }
+    if not irrelevant:
+        again = torch.cat([train, train[: int(0.3 * len(train))]])
+        repeated = gl.NNGP(scaling="auto", progress=False).fit(x[again], y[again])(x[test])
+        figures["repeated_rmse"] = (repeated.mean - y[test]).square().mean().sqrt().item()
+        figures["repeated_coverage"] = Coverage()(repeated, y[test]).item()
+    return figures
+
+
+def many_columns():
+    x = torch.randn(2000, 501, generator=torch.Generator().manual_seed(0))
+    start = time.process_time()
+    gl.NNGP(scaling="auto", progress=False).fit(x[:, 1:], x[:, 1].sin() + x[:, 2].abs() + 0.2 * x[:, 0])
+    print(f"2,000 rows of 500 columns: {time.process_time() - start:.0f} CPU seconds", flush=True)
 
 
 def main():
+    many_columns()
     for name, x, y in tables():
         for irrelevant in (0, 10):
             means = pd.DataFrame(one_split(x, y, seed, irrelevant) for seed in range(5)).mean()
