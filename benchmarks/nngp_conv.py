@@ -12,8 +12,22 @@ import torch
 import gapa_lightning as gl
 from benchmarks.nngp_accuracy import accuracy, mnist, peak_gib
 
-# Windows, strides, σ_w², σ_b².
-CANDIDATES = []
+ROWS = {"scaling": "rows"}
+# Windows, strides, σ_w², σ_b² and other options.
+CANDIDATES = [
+    ([7, 3, 3], [2, 2, 1], 2, 0.01),
+    ([7, 1, 1], [2, 1, 1], 2, 0.01),
+    ([9, 1, 1], [3, 1, 1], 2, 0.01),
+    ([11, 1, 1], [3, 1, 1], 2, 0.01),
+    ([7, 3, 3], [2, 2, 1], 2, 0.3),
+    ([7, 3, 3], [2, 2, 1], 2, 0.01, {"ntk": True}),
+    ([7, 3, 3], [2, 2, 1], 2, 0.01, ROWS),
+    ([7, 3, 3], [2, 2, 1], 2, 0.0, ROWS),
+    ([5, 3, 3], [2, 2, 1], 2, 0.01, ROWS),
+    ([7, 3], [2, 2], 2, 0.01, ROWS),
+    ([7, 3, 3, 3, 3], [2, 2, 1, 1, 1], 2, 0.01, ROWS),
+    ([7, 3, 3], [2, 1, 1], 2, 0.01, ROWS),
+]
 POOLED = {"kernel_size": [8, 3], "stride": [4, 1], "padding": ["valid", "same"], "pooling": True}
 
 
@@ -36,20 +50,20 @@ def tune(candidates):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sizes", type=int, nargs="+", default=[1000, 10_000])
-    parser.add_argument("--scaling", default="none")
+    parser.add_argument("--scaling", default="auto")
     parser.add_argument("--pooling", action="store_true")
     parser.add_argument("--tune", action="store_true")
     options = parser.parse_args()
     if options.tune:
         return tune(CANDIDATES)
     kernel = gl.ConvNNGPKernel((1, 28, 28), **POOLED if options.pooling else {})
-    print(f"| Images | Accuracy | Fit, s | Means, s | Peak GiB | on {torch.get_num_threads()} threads")
+    print(f"| Images | Accuracy | Fit, CPU s | Means, CPU s | Peak GiB | on {torch.get_num_threads()} threads")
     for size in options.sizes:
-        splits, start = mnist(size).splits, time.perf_counter()
+        splits, start = mnist(size).splits, time.process_time()
         gp = gl.NNGP(kernel, scaling=options.scaling).fit(*splits["train"])
-        fitted = time.perf_counter()
+        fitted = time.process_time()
         score = accuracy(gp.mean(splits["test"][0]), splits["test"][1])
-        seconds = f"{fitted - start:.0f} | {time.perf_counter() - fitted:.0f}"
+        seconds = f"{fitted - start:.0f} | {time.process_time() - fitted:.0f}"
         print(f"| {size:,} | {score:.2f} | {seconds} | {peak_gib():.2f} |", flush=True)
 
 
