@@ -1,9 +1,10 @@
-# The exact GP of an infinitely wide convolutional network. The values were chosen on MNIST's validation images.
+# The exact GP of an infinitely wide convolutional network. Its values were chosen for MNIST.
 class_path: gapa_lightning.NNGPModule
 init_args:
   image_shape: [1, 28, 28] # channels, height, width
   kernel_size: [7, 3, 3]
-  stride: [2, 2, 1]
-  padding: same
+  stride: [3, 1, 1]
+  padding: [valid, same, same]
+  pool_size: 2 # after the first layer
   weight_variance: 2.0 # null chooses it from the data
   bias_variance: 0.01

@@ -52,12 +52,13 @@ class NNGPModule(PredictorModule):
         scaling: Standardise the "columns" of the inputs, each of their "rows", or "none". Regression
             targets are standardised with either. "auto" takes rows for images and columns for tables,
             which also get a weight each if both variances are chosen.
-        image_shape: `(channels, height, width)` makes the network convolutional. The next four options are
+        image_shape: `(channels, height, width)` makes the network convolutional. The next five options are
             then those of `ConvNNGPKernel`, and `depth` follows from them.
         kernel_size: The side of each layer's window.
         stride: The step of each layer's window.
         padding: "same", "valid", or the zeros added on each side.
-        pooling: Average over the positions before the linear layer. It squares the positions' cost.
+        pool_size: The side of the squares that are averaged after the first layer.
+        pooling: Average over all positions before the linear layer. It squares the positions' cost.
 
     Example:
         >>> import torch
@@ -89,7 +90,8 @@ class NNGPModule(PredictorModule):
         image_shape: Sequence[int] | None = None,
         kernel_size: int | Sequence[int] | None = None,
         stride: int | Sequence[int] | None = None,
-        padding: int | Literal["same", "valid"] | Sequence[int | Literal["same", "valid"]] = "same",
+        padding: int | Literal["same", "valid"] | Sequence[int | Literal["same", "valid"]] | None = None,
+        pool_size: int | None = None,
         pooling: bool = False,
     ) -> None:
         super().__init__()
@@ -99,11 +101,12 @@ class NNGPModule(PredictorModule):
         choose = [name for name in values if name not in given]
         given |= {"activation": activation, "ntk": ntk, "table": table}
         layers: dict[str, Any] = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
+        layers["pool_size"] = pool_size
         if image_shape is not None:
             kernel: NNGPKernel = ConvNNGPKernel(image_shape, pooling=pooling, **layers, **given)
             choose = [name for name in choose if name != "depth"]
-        elif pooling or list(layers.values()) != [None, None, "same"]:
-            raise GAPAError("kernel_size, stride, padding and pooling are for images. Also pass image_shape.")
+        elif pooling or any(value is not None for value in layers.values()):
+            raise GAPAError(f"{', '.join(layers)} and pooling are for images. Also pass image_shape.")
         else:
             kernel = NNGPKernel(**given)
         # It is not a module, so `.half()` and DDP's broadcast of buffers never reach its tensors.

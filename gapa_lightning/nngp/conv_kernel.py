@@ -13,7 +13,7 @@ from gapa_lightning.nngp.kernel import NNGPKernel
 from gapa_lightning.nngp.table import Function
 
 # Chosen on MNIST's validation images by `benchmarks.nngp_conv --tune`, like the variances' defaults.
-KERNEL_SIZE, STRIDE = (7, 3, 3), (2, 2, 1)
+KERNEL_SIZE, STRIDE, PADDING, POOL_SIZE = (7, 3, 3), (3, 1), ("valid", "same"), 2
 
 
 class ConvNNGPKernel(NNGPKernel):
@@ -25,11 +25,14 @@ class ConvNNGPKernel(NNGPKernel):
     Args:
         image_shape: `(channels, height, width)`, or `(height, width)` for one channel.
         depth: Number of hidden layers. By default as many as the lists below have, or 3.
-        kernel_size: The side of the square window: one number, or a list with one for each layer.
+        kernel_size: The side of the square window: one number, or a list with one for each layer. Left
+            out, it and the next three options have defaults made for about 28 × 28 pixels.
         stride: The window's step, likewise. By default 1 if `kernel_size` is given.
         padding: The zeros added on each side, likewise. "valid" adds none, and "same" as many as leave
-            `size / stride` positions, rounded up.
-        pooling: Average over the positions before the linear layer. It squares the positions' cost.
+            `size / stride` positions, rounded up. By default "same" if `kernel_size` is given.
+        pool_size: After the first activation, average over squares of this side, as `AvgPool2d` does. It
+            multiplies that layer's cost by the square's area. By default 1 if `kernel_size` is given.
+        pooling: Average over all positions before the linear layer. It squares the positions' cost.
         activation: "relu", "erf", "tanh", "gelu", or in Python any elementwise function of a tensor.
         weight_variance: σ_w². The network's weights are N(0, σ_w² / inputs).
         bias_variance: σ_b². Its biases are N(0, σ_b²).
@@ -55,7 +58,8 @@ class ConvNNGPKernel(NNGPKernel):
         depth: int | None = None,
         kernel_size: int | Sequence[int] | None = None,
         stride: int | Sequence[int] | None = None,
-        padding: int | str | Sequence[int | str] = "same",
+        padding: int | str | Sequence[int | str] | None = None,
+        pool_size: int | None = None,
         pooling: bool = False,
         activation: str | Function = "relu",
         weight_variance: float = 2.0,
@@ -74,8 +78,14 @@ class ConvNNGPKernel(NNGPKernel):
             raise GAPAError(f"depth is {depth}. Pass a whole number of convolutions, at least 1.")
         if stride is None:
             stride = _stretched(STRIDE, depth) if kernel_size is None else 1
+        if padding is None:
+            padding = _stretched(PADDING, depth) if kernel_size is None else "same"
+        if pool_size is None:
+            pool_size = POOL_SIZE if kernel_size is None else 1
         if kernel_size is None:
             kernel_size = _stretched(KERNEL_SIZE, depth)
+        if not _whole_number(pool_size, 1):
+            raise GAPAError(f"pool_size is {pool_size}. Pass one whole number, at least 1.")
         values: dict[str, Any] = {"weight_variance": weight_variance, "bias_variance": bias_variance}
         super().__init__(depth=int(depth), activation=activation, ntk=ntk, table=table, **values, **kwargs)
         self.convolutions = Convolutions(
@@ -83,6 +93,7 @@ class ConvNNGPKernel(NNGPKernel):
             _for_each_layer("kernel_size", kernel_size, depth, 1),
             _for_each_layer("stride", stride, depth, 1),
             _for_each_layer("padding", padding, depth, 0, ("same", "valid")),
+            int(pool_size),
             bool(pooling),
         )
         self.convolutions.sweeps()
@@ -111,7 +122,7 @@ def _whole_number(value: Any, least: int) -> bool:
     return isinstance(value, Integral) and int(value) >= least
 
 
-def _stretched(default: tuple[int, ...], depth: int) -> list[int]:
+def _stretched(default: tuple, depth: int) -> list:
     return [default[min(layer, len(default) - 1)] for layer in range(depth)]
 
 

@@ -70,7 +70,7 @@ SCHEMAS = {
     "settings": Schema(
         "depth activation weight_variance bias_variance ntk table fingerprint", added=_absent("convolutions")
     ),
-    "convolutions": Schema("image_shape kernel_size stride padding pooling"),
+    "convolutions": Schema("image_shape kernel_size stride padding pool_size pooling"),
     "scalers": Schema(
         "by_row input_mean input_scale target_mean target_scale target_shape classes",
         added=_absent("input_weights"),

@@ -123,7 +123,11 @@ def test_the_other_modules(device, kind, deterministic, monkeypatch):
         monkeypatch.setattr("curvlinops.kfac.Generator", lambda device: torch.Generator())
     net, modules = mlp(), {}
     for place, options in (("cpu", {}), ("device", trainer_options(device))):
-        layers = {"image_shape": (1, 3), "kernel_size": 2} if kind == "convolutional" else {}
+        layers = (
+            {"image_shape": (1, 3), "kernel_size": 2, "padding": 1, "pool_size": 2}
+            if kind == "convolutional"
+            else {}
+        )
         modules[place] = gl.LaplaceModule(net) if kind == "laplace" else gl.NNGPModule(depth=2, **layers)
         run = trainer(callbacks=[PredictionWriter("out.csv")], deterministic=deterministic, **options)
         run.fit(modules[place], *loaders(net))

@@ -30,22 +30,26 @@ Path(__file__).with_name("neural_tangents.json").write_text(json.dumps(content) 
 
 images = [random.randn(rows, 2, 7, 6).round(2) for rows in (3, 2)]
 cases = []
-for name, windows, strides, padding, pooling in [
-    ("relu", [3, 3], [1, 1], "same", False),
-    ("relu", [4, 1, 2], [2, 1, 2], "same", False),
-    ("erf", [3, 2], [2, 1], "valid", False),
-    ("relu", [3, 2], [2, 1], "same", True),
-    ("erf", [2, 3], [1, 2], "valid", True),
+for name, windows, strides, padding, pool, pooling in [
+    ("relu", [3, 3], [1, 1], "same", 1, False),
+    ("relu", [4, 1, 2], [2, 1, 2], "same", 1, False),
+    ("erf", [3, 2], [2, 1], "valid", 1, False),
+    ("relu", [3, 2], [2, 1], "same", 1, True),
+    ("erf", [2, 3], [1, 2], "valid", 1, True),
+    ("relu", [3, 2], [1, 1], "same", 2, False),
+    ("erf", [2, 2], [1, 1], "valid", 2, True),
+    ("relu", [2], [1], "same", 3, False),
 ]:
     scales, layers = {"W_std": 1.7**0.5, "b_std": 0.2**0.5}, []
     for window, stride in zip(windows, strides, strict=True):
         layers += [stax.Conv(1, (window,) * 2, (stride,) * 2, padding.upper(), **scales), ACTIVATIONS[name]()]
+    layers[2:2] = [stax.AvgPool((pool,) * 2, (pool,) * 2)] * (pool > 1)
     kernel = stax.serial(
         *layers, stax.GlobalAvgPool() if pooling else stax.Flatten(), stax.Dense(1, **scales)
     )[2]
     cross = kernel(*(part.transpose(0, 2, 3, 1) for part in images))
     options = {"activation": name, "kernel_size": windows, "stride": strides, "padding": padding}
-    options |= {"pooling": pooling, "weight_variance": 1.7, "bias_variance": 0.2}
+    options |= {"pool_size": pool, "pooling": pooling, "weight_variance": 1.7, "bias_variance": 0.2}
     cases.append({"options": options, "nngp": cross.nngp.tolist(), "ntk": cross.ntk.tolist()})
 content = {"x1": images[0].tolist(), "x2": images[1].tolist(), "cases": cases}
 Path(__file__).with_name("neural_tangents_conv.json").write_text(json.dumps(content) + "\n")

@@ -31,24 +31,32 @@ def test_the_kernel_matches_neural_tangents(case, field):
 
 
 @pytest.mark.parametrize(
-    ("name", "windows", "strides", "padding", "pooling"),
+    ("name", "windows", "strides", "padding", "pool", "pooling"),
     [
-        ("relu", [3, 3], [2, 1], [1, 2], False),
-        ("tanh", [4, 2], [1, 2], [0, 1], False),
-        ("relu", [3, 2], [2, 1], [1, 0], True),
+        ("relu", [3, 3], [2, 1], [1, 2], 1, False),
+        ("tanh", [4, 2], [1, 2], [0, 1], 1, False),
+        ("relu", [3, 2], [2, 1], [1, 0], 1, True),
+        ("relu", [3, 2], [1, 1], [1, 0], 2, False),
     ],
 )
-def test_the_kernel_is_the_covariance_of_wide_random_cnns(name, windows, strides, padding, pooling):
+def test_the_kernel_is_the_covariance_of_wide_random_cnns(name, windows, strides, padding, pool, pooling):
     x, channels, networks, total = images(4), 200, 30, 0
     for _ in range(networks):
         h = x.float()
-        for window, stride, zeros in zip(windows, strides, padding, strict=True):
+        for window, stride, zeros, side in zip(windows, strides, padding, [pool, 1], strict=True):
             weight = torch.randn(channels, h.shape[1], window, window) * (1.7 / h.shape[1]) ** 0.5 / window
             h = getattr(torch, name)(F.conv2d(h, weight, 0.05**0.5 * torch.randn(channels), stride, zeros))
+            h = F.avg_pool2d(h, side)
         h = h.mean((2, 3)) if pooling else h.flatten(1)
         # The last layer's average is exact.
         total = total + (0.05 + 1.7 * h @ h.T / h.shape[1]).double() / networks
-    layers = {"kernel_size": windows, "stride": strides, "padding": padding, "pooling": pooling}
+    layers = {
+        "kernel_size": windows,
+        "stride": strides,
+        "padding": padding,
+        "pool_size": pool,
+        "pooling": pooling,
+    }
     kernel = gl.ConvNNGPKernel(SHAPE, activation=name, weight_variance=1.7, bias_variance=0.05, **layers)
     scales = total.diagonal().sqrt()
     assert ((dense(kernel, x.flatten(1)) - total).abs() < 0.05 * scales * scales[:, None]).all()
@@ -73,10 +81,10 @@ def test_tiles_join_up_also_in_one_triangle(pooling, monkeypatch):
 
 def test_batches_and_gradients_agree_with_single_matrices_and_differences():
     x = images(6).flatten(1).unflatten(0, (2, 3))
-    kernel = gl.ConvNNGPKernel(SHAPE, batch_shape=torch.Size([2])).double()
+    kernel = gl.ConvNNGPKernel(SHAPE, padding="same", batch_shape=torch.Size([2])).double()
     kernel.weight_variance = torch.tensor([1.0, 2.5]).double()
     for number, weight in enumerate([1.0, 2.5]):
-        single = gl.ConvNNGPKernel(SHAPE, weight_variance=weight)
+        single = gl.ConvNNGPKernel(SHAPE, padding="same", weight_variance=weight)
         assert_close(kernel(x).to_dense()[number], dense(single, x[number]), 1e-7)
     single(x[1]).to_dense().sum().backward()
     with torch.no_grad():
@@ -88,7 +96,10 @@ def test_batches_and_gradients_agree_with_single_matrices_and_differences():
 
 def test_the_posterior_matches_gpytorch_and_survives_saving(monkeypatch):
     monkeypatch.setattr(cholesky, "STRIP", 16)
-    x, kernel = images(50), gl.ConvNNGPKernel(SHAPE, kernel_size=[3, 2], stride=2, padding=[1, "valid"])
+    x, kernel = (
+        images(50),
+        gl.ConvNNGPKernel(SHAPE, kernel_size=[3, 2], stride=[1, 2], padding=[1, "valid"], pool_size=2),
+    )
     y = x[:40, 0].mean((1, 2))
     gl.NNGP(kernel, noise_variance=0.01, progress=False).fit(x[:40], y).save("gp.pt")
     loaded = gl.NNGP.load("gp.pt")
@@ -98,7 +109,7 @@ def test_the_posterior_matches_gpytorch_and_survives_saving(monkeypatch):
 
 
 def test_a_fit_starts_with_an_estimate(capsys):
-    gl.NNGP(gl.ConvNNGPKernel(SHAPE), noise_variance=0.1).fit(images(20), torch.arange(20) % 2)
+    gl.NNGP(gl.ConvNNGPKernel(SHAPE, kernel_size=3), noise_variance=0.1).fit(images(20), torch.arange(20) % 2)
     assert "20 rows need about 0.00 GiB and 00:0" in capsys.readouterr().err
 
 
@@ -109,9 +120,13 @@ def test_a_fit_starts_with_an_estimate(capsys):
         (lambda: gl.ConvNNGPKernel(SHAPE, kernel_size=[3, 3], stride=[1]), "a list of 2"),
         (lambda: gl.ConvNNGPKernel(SHAPE, padding="full"), "'same' or 'valid'"),
         (lambda: gl.ConvNNGPKernel(SHAPE, kernel_size=4, padding="valid"), "Layer 2 has a window of 4"),
-        (lambda: gl.NNGP(gl.ConvNNGPKernel(SHAPE), choose=["depth"]), "layers fix its depth"),
+        (lambda: gl.ConvNNGPKernel(SHAPE), "window of 7 and pools 2, but only 7 × 6"),
+        (lambda: gl.ConvNNGPKernel(SHAPE, pool_size=[2, 2]), "Pass one whole number"),
+        (lambda: gl.NNGP(gl.ConvNNGPKernel(SHAPE, kernel_size=3), choose=["depth"]), "layers fix its depth"),
         (
-            lambda: gl.NNGP(gl.ConvNNGPKernel(SHAPE)).fit(images(4).movedim(1, 3), torch.ones(4)),
+            lambda: gl.NNGP(gl.ConvNNGPKernel(SHAPE, kernel_size=3)).fit(
+                images(4).movedim(1, 3), torch.ones(4)
+            ),
             "channels first",
         ),
         (lambda: gl.NNGPModule(stride=2), "Also pass image_shape"),
