@@ -34,6 +34,18 @@ def saved(table, path="houses.csv", **options):
     return path
 
 
+def written(text, name="other.csv", encoding="utf-8"):
+    Path(name).write_bytes(text.encode(encoding))
+    return name
+
+
+def changed(column, row, value, table=None):
+    """`row` is as a spreadsheet shows it."""
+    table = (houses() if table is None else table).astype({column: object})
+    table.loc[row - 2, column] = value
+    return table
+
+
 def tensors(loader):
     return loader.dataset.__getitems__(list(range(len(loader.dataset))))
 

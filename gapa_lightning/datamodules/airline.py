@@ -1,6 +1,7 @@
 """Arrival delays of US flights in 2008: the benchmark of Hensman, Fusi and Lawrence (2013)."""
 
 from pathlib import Path
+from typing import ClassVar
 
 from gapa_lightning.datamodules import columns
 from gapa_lightning.datamodules.base import FileDataModule, Splits, split_rows
@@ -31,6 +32,7 @@ class AirlineDataModule(FileDataModule):
         "https://github.com/Ludvins/Variational-LLA/raw/898ec63da3c1aa9c79f3c7d9d802453f83f80466/data/airline.csv",
         "9bb7e735c14bad898f06af5bef6baa4f2253b6e43f426d981f95d7f4318aacae",
     )
+    feature_names: ClassVar[list[str]] = list(INPUTS)
     sizes = (600_000, 100_000, 100_000)
     _alternative = "airline/airline_2008.parquet"
 

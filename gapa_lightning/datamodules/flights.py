@@ -7,6 +7,8 @@ import pandas as pd
 from gapa_lightning.datamodules.base import SplitDataModule, Splits, split_rows
 from gapa_lightning.datamodules.columns import minutes_since_midnight, to_tensors
 
+INPUTS = "month day_of_month day_of_week plane_age air_time distance arrival departure"
+
 
 class FlightsDataModule(SplitDataModule):
     """Arrival delay in minutes from Airline's 8 inputs, for 273,853 flights split 80 / 10 / 10 at random.
@@ -21,6 +23,8 @@ class FlightsDataModule(SplitDataModule):
         >>> x.shape, y.shape
         (torch.Size([256, 8]), torch.Size([256, 1]))
     """
+
+    feature_names = INPUTS.split()
 
     def __init__(self, *, seed: int = 0, batch_size: int = 256) -> None:
         super().__init__(batch_size=batch_size)
@@ -44,6 +48,7 @@ class FlightsDataModule(SplitDataModule):
             }
         ).dropna()
         tenth = len(table) // 10
+        table = table[[*self.feature_names, "delay"]]
         return split_rows(*to_tensors(table, "delay"), val=tenth, test=tenth, seed=self.seed)
 
 

@@ -34,6 +34,7 @@ class TableDataModule(EitherDataModule):
         categorical: Columns to read as categories, whatever they look like.
         numeric: Columns to read as numbers, even if they look like identifiers.
         missing: What stands for no value, besides an empty cell. By default NA, N/A, #N/A, NaN, null, ?, -.
+            A number matches by value, however a cell spells it.
         keep_extremes: Fit and score even the rows with a value far beyond all others.
         split: "random", or "order" to hold out the last rows of the file.
         seed: The random seed that chooses the random split.
@@ -47,6 +48,8 @@ class TableDataModule(EitherDataModule):
         decimal: The decimal mark, "." or ",". Needed only where the numbers could be read either way.
         day_first: Whether 01/02/2024 is in February. Needed only where the dates could be read either way.
         sheet: The name of the workbook's sheet to read. By default the one that has the columns.
+        reading_rules: 1 learns a table as the first release did, which a config of that release asks for:
+            written durations are text, and a number in `missing` matches only as it is spelt.
         batch_size: Rows in a training batch.
 
     Example:
@@ -68,7 +71,7 @@ class TableDataModule(EitherDataModule):
         ignore: str | Sequence[str | int] | None = None,
         categorical: str | Sequence[str | int] | None = None,
         numeric: str | Sequence[str | int] | None = None,
-        missing: str | Sequence[str | int | float] | None = None,
+        missing: str | int | float | Sequence[str | int | float] | None = None,
         keep_extremes: bool = False,
         split: Literal["random", "order"] = "random",
         seed: int = 0,
@@ -82,6 +85,7 @@ class TableDataModule(EitherDataModule):
         decimal: str | None = None,
         day_first: bool | None = None,
         sheet: str | None = None,
+        reading_rules: Literal[1, 2] = 2,
         batch_size: int = 256,
     ) -> None:
         super().__init__()
@@ -113,6 +117,7 @@ class TableDataModule(EitherDataModule):
             decimal=decimal,
             day_first=day_first,
             sheet=sheet,
+            reading_rules=reading_rules,
         )
         self._learnt: LearntTable | None = None
         self._splits: dict[str, TableRows] = {}
@@ -123,6 +128,11 @@ class TableDataModule(EitherDataModule):
     def classes(self) -> list[str] | None:
         """The label of each class number. None for regression."""
         return self._known().encoding.classes
+
+    @property
+    def feature_names(self) -> list[str]:
+        """A name for each of the model's inputs, in order, such as "area" and "town=Oslo"."""
+        return self._known().encoding.feature_names
 
     def setup(self, stage: str | None = None) -> None:
         """Called by hand, it learns the encoding from the file. A Trainer does so only for a new network."""
@@ -212,5 +222,5 @@ class TableDataModule(EitherDataModule):
         return self._splits[split]
 
 
-def _names(names: str | Sequence[str | float] | None) -> list[str]:
-    return [names] if isinstance(names, str) else [str(name) for name in names or ()]
+def _names(names: str | float | Sequence[str | float] | None) -> list[str]:
+    return [str(names)] if isinstance(names, str | int | float) else [str(name) for name in names or ()]

@@ -1,6 +1,7 @@
 """Prices of New York yellow-taxi trips, from the Taxi and Limousine Commission's records."""
 
 from pathlib import Path
+from typing import ClassVar
 
 import pandas as pd
 
@@ -11,6 +12,7 @@ from gapa_lightning.errors import GAPAError
 
 TIMES = ("tpep_pickup_datetime", "tpep_dropoff_datetime")
 TRIP = ("PULocationID", "DOLocationID", "trip_distance")
+INPUTS = ("time_of_day", "day_of_week", "day_of_month", "month", *TRIP, "duration")
 TARGET = "total_amount"
 
 
@@ -36,6 +38,7 @@ class TaxiDataModule(FileDataModule):
         "https://d37ci6vzurychx.cloudfront.net/trip-data/yellow_tripdata_2023-01.parquet",
         "32df6f67578fa86c484a6b5ef23a5281992ff085521082340b0f9e5889e9a572",
     )
+    feature_names: ClassVar[list[str]] = list(INPUTS)
     _sample_name = "taxi/yellow_tripdata_2018-2020_sample.parquet"
 
     def read_splits(self) -> Splits:
@@ -73,5 +76,6 @@ def _read_trips(file: Path) -> pd.DataFrame:
             **{name: numbers[name] for name in TRIP},
             "duration": (dropoff - pickup).dt.total_seconds(),
             TARGET: numbers[TARGET],
-        }
+        },
+        columns=[*INPUTS, TARGET],
     )

@@ -1,12 +1,17 @@
 """Each stored format's version, and the migrations that `schemas.py` cannot express as an added key."""
 
+import re
 from typing import Any
 
 import torch
 
 from gapa_lightning.errors import GAPAError
 
-VERSIONS = {"calibration": 2, "gapa": 2, "laplace": 3, "nngp": 2, "backbone": 1, "table": 1, "config": 1}
+VERSIONS = {"calibration": 2, "gapa": 2, "laplace": 3, "nngp": 2, "backbone": 1, "table": 2, "config": 2}
+# By the name of one of our classes: the arguments that make it do what it did when configs were at version 1.
+CONFIG_V1_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "TableDataModule": {"reading_rules": 1},
+}
 
 
 def stamp(kind: str) -> dict[str, Any]:
@@ -35,6 +40,18 @@ def check_version(found: int, kind: str, source: str) -> None:
             f"{source} has format version {found}, but this release reads versions up to {VERSIONS[kind]}. "
             "Upgrade gapa-lightning."
         )
+
+
+def upgraded_config(config: Any, version: int, source: str) -> Any:
+    """A run's config, or a part of it, in the newest version. Whatever it sets itself is kept."""
+    check_version(version, "config", source)
+    if version > 1 or not isinstance(config, dict):
+        return config
+    config = {key: upgraded_config(value, version, source) for key, value in config.items()}
+    ours = re.fullmatch(r"(?:gapa_lightning\.(?:\w+\.)*)?(\w+)", config.get("class_path", ""))
+    if ours and ours[1] in CONFIG_V1_ARGUMENTS:
+        config["init_args"] = CONFIG_V1_ARGUMENTS[ours[1]] | (config.get("init_args") or {})
+    return config
 
 
 def nngp_with_shared_calibration(fitted: dict[str, Any]) -> dict[str, Any]:

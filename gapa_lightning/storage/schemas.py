@@ -81,7 +81,9 @@ SCHEMAS = {
     "units": Schema("input_mean input_scale noise"),
     # A table.
     "table": Schema("encoding split origin"),
-    "encoding": Schema("inputs targets dropped missing separator decimal day_first"),
+    "encoding": Schema(
+        "inputs targets dropped missing separator decimal day_first", added={"missing_by_value": False}
+    ),
     "column": Schema("name kind unit since centre low high had_missing periods levels spellings"),
     "split": Schema("rows val test seed"),
     "origin": Schema("digest witnesses"),

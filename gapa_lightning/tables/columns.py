@@ -14,13 +14,15 @@ from gapa_lightning.storage.records import Record
 Parsed = dict[str, Any]
 
 UNKNOWN = -1
+# The cycles of a date, by their length in days.
+PERIODS = {365.2425: "year", 7.0: "week", 1.0: "day"}
 
 
 class Column(Record, schema="column"):
     """A "number", a "date", a "category", or the "gap" in hours from the date column `since` to this one.
 
     Attributes:
-        unit: What is written beside each number.
+        unit: What is written beside each number, or `cells.DURATION`.
         centre: The training median, which stands in for a missing value.
         low, high: A value outside them is extreme.
         had_missing: Whether training rows lacked a value, so that the model has learnt what that means.
@@ -48,6 +50,14 @@ class Column(Record, schema="column"):
     @property
     def common(self) -> int:
         return len(self.spellings)
+
+    @property
+    def feature_names(self) -> list[str]:
+        """One for each input that the column gives."""
+        if self.kind == "category":
+            return [f"{self.name}={word}" if word else f"{self.name} missing" for word in self.spellings]
+        cycles = [f"{self.name} ({wave} of {PERIODS[p]})" for p in self.periods for wave in ("sin", "cos")]
+        return [self.title, *cycles] + [f"{self.title} missing"] * self.had_missing
 
     def values(self, parsed: Parsed) -> np.ndarray:
         """`(rows,)`. A category is its place in `levels`, or `UNKNOWN`."""

@@ -13,10 +13,12 @@ from gapa_lightning.compat.lightning import rank_zero_info, rank_zero_warn
 from gapa_lightning.errors import GAPAWarning
 from gapa_lightning.loading.ranks import Ranks
 from gapa_lightning.loading.reader import EVALUATION_BATCH_SIZE, Pair
+from gapa_lightning.tables.columns import Parsed
 from gapa_lightning.tables.encoding import Encoding, Features
 from gapa_lightning.tables.files import Chunk, TableFile
 from gapa_lightning.tables.notation import Notation
-from gapa_lightning.tables.options import TableOptions, check_columns, quoted
+from gapa_lightning.tables.options import TableOptions, quoted
+from gapa_lightning.tables.problems import TableError, with_all_problems
 
 
 @dataclass(frozen=True)
@@ -70,14 +72,24 @@ class NewRows(IterableDataset[tuple[Tensor, OwnRows]]):
         self.path, self.options, self.encoding, self.ranks = path, options, encoding, ranks
 
     def __iter__(self) -> Iterator[tuple[Tensor, OwnRows]]:
-        encoding, (rank, size) = self.encoding, (self.ranks.rank, self.ranks.size)
-        names = list(dict.fromkeys(column.name for column in encoding.inputs))
-        file = TableFile(self.path, self.options, names)
-        notation = Notation(file, [*encoding.missing, *self.options.missing], encoding.habits)
-        counts: dict[str, int] = {}
+        try:
+            yield from self._batches()
+        except TableError:
+            with_all_problems(lambda options: sum(1 for _ in self._parsed(self._file(options))), self.options)
+            raise
+
+    def _file(self, options: TableOptions) -> TableFile:
+        return TableFile(self.path, options, list(dict.fromkeys(c.name for c in self.encoding.inputs)))
+
+    def _parsed(self, file: TableFile) -> Iterator[tuple[Chunk, Parsed]]:
+        notation = Notation(file, self.encoding.markers(file.options.missing), self.encoding.habits)
         for chunk in file.chunks():
-            check_columns(names, chunk.cells.column_names, file.name, "The model needs it: add or rename it.")
-            parsed = notation.read(chunk, encoding.inputs)
+            yield chunk, notation.read(chunk, file.present(chunk, self.encoding.inputs))
+
+    def _batches(self) -> Iterator[tuple[Tensor, OwnRows]]:
+        encoding, rank, size, file = self.encoding, self.ranks.rank, self.ranks.size, self._file(self.options)
+        counts: dict[str, int] = {}
+        for chunk, parsed in self._parsed(file):
             features, flags = encoding.features(parsed), np.full(len(chunk), "", object)
             for flag, rows in encoding.flags(parsed).items():
                 flags[rows] = [f"{before}; {flag}" if before else flag for before in flags[rows]]

@@ -1,5 +1,6 @@
 """From parsed columns to a model's inputs and targets."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gapa_lightning.storage.records import Record
+from gapa_lightning.tables.cells import Markers, by_value
 from gapa_lightning.tables.columns import UNKNOWN, Column, Parsed
 
 
@@ -33,7 +35,10 @@ class Features:
 
 
 class Encoding(Record, schema="encoding"):
-    """`dropped` pairs each unused column with the reason. The last fields tell how the file was written."""
+    """`dropped` pairs each unused column with the reason. `habits` tell how the file was written.
+
+    Without `missing_by_value`, as in version 1, a number in `missing` matches text only as it is spelt.
+    """
 
     inputs: list[Column]
     targets: list[Column]
@@ -42,6 +47,7 @@ class Encoding(Record, schema="encoding"):
     separator: str | None
     decimal: str | None
     day_first: bool | None
+    missing_by_value: bool
 
     @property
     def classes(self) -> list[str] | None:
@@ -50,6 +56,17 @@ class Encoding(Record, schema="encoding"):
     @property
     def habits(self) -> dict[str, Any]:
         return {"separator": self.separator, "decimal": self.decimal, "day_first": self.day_first}
+
+    def markers(self, more: Sequence[str]) -> Markers:
+        """What stands for no value in a later file."""
+        missing = [*self.missing, *more]
+        return by_value(missing) if self.missing_by_value else missing
+
+    @property
+    def feature_names(self) -> list[str]:
+        """In the order of `features`."""
+        inputs = sorted(self.inputs, key=lambda column: column.kind == "category")
+        return [name for column in inputs for name in column.feature_names]
 
     def features(self, parsed: Parsed) -> Features:
         """Numbers and dates come first, then one input for each common category."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,8 +16,10 @@ import pyarrow.parquet
 
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.files import StrPath
+from gapa_lightning.tables.columns import Column
 from gapa_lightning.tables.header import HEAD_ROWS, Header, Row, check_distinct, find_separator
-from gapa_lightning.tables.options import TableOptions, name_key
+from gapa_lightning.tables.options import TableOptions, absent_columns, has_role, name_key
+from gapa_lightning.tables.problems import Problem, TableError, report
 from gapa_lightning.tables.workbook import read_sheet, typed
 
 CHUNK_CELLS = 2**18
@@ -85,20 +88,31 @@ class TableFile:
         try:
             for chunk in read() if self.path.stat().st_size else ():
                 if count == 0:
-                    check_distinct(chunk.cells.column_names, self.name)
+                    check_distinct(chunk.cells.column_names, self.name, self.options)
                 count += len(chunk)
                 self._check_size(count, chunk.cells.num_columns)
                 yield chunk
         except UnicodeError as error:
-            raise GAPAError(
+            text = (
                 f"{self.name} is not {self.options.encoding or 'UTF-8'} text. Save it as UTF-8, or set "
                 "`encoding`: cp1252 for Western Windows, utf-16 for Excel's Unicode text."
-            ) from error
+            )
+            likely = "utf-16" if b"\0" in getattr(error, "object", b"") else "cp1252"
+            settings = {} if self.options.encoding else {"encoding": likely}
+            raise TableError([Problem(text, settings)], self.options) from error
         except (OSError, pa.ArrowException, csv.Error) as error:
             cause = " ".join(str(error).split())
             raise GAPAError(f"{self.name} cannot be read ({cause}). Save or copy it again.") from error
         if count == 0:
             raise GAPAError(f"{self.name} is empty: it has no rows of data. Export the table again.")
+
+    def present(self, chunk: Chunk, columns: Sequence[Column]) -> list[Column]:
+        """Those of a model's columns that the file has. It is a problem if that is not all."""
+        names = chunk.cells.column_names
+        if absent := absent_columns(list(dict.fromkeys(c.name for c in columns)), names, self.name):
+            report("present", f"{absent} The model needs it: add or rename it.", self.options)
+            return [column for column in columns if has_role(column.name, names)]
+        return list(columns)
 
     def _check_size(self, rows: float, columns: int) -> None:
         if columns > MAX_COLUMNS:
@@ -140,10 +154,18 @@ class TableFile:
                 self._check_size(self.path.stat().st_size / row_bytes / 2, len(header.names))
             rows = itertools.chain((row for row in head if row[0] > header.row), rows)
             while block := list(itertools.islice(rows, _chunk_rows(len(header.names)))):
-                aligned = [header.cells(row, self.name) for row in block]
+                numbers, aligned = self._aligned(header, block)
                 lists = pa.array(aligned, pa.list_(pa.string(), len(header.names)))
                 columns = [lists.values[place :: len(header.names)] for place in range(len(header.names))]
-                yield Chunk(pa.table(columns, header.names), np.array([number for number, _ in block]))
+                yield Chunk(pa.table(columns, header.names), numbers)
+
+    def _aligned(self, header: Header, rows: list[Row], ragged: bool = False) -> tuple[np.ndarray, list[Any]]:
+        """The rows' numbers, and their cells in the header's columns."""
+        aligned = [header.cells(cells, ragged=ragged) for _, cells in rows]
+        fits = np.array([cells is not None for cells in aligned], bool)
+        if not fits.all():
+            report("aligned", header.misfit(list(itertools.compress(rows, ~fits)), self.name), self.options)
+        return np.array([number for number, _ in rows], int)[fits], list(filter(None, aligned))
 
     def _records(self, lines: Iterator[str], separator: str) -> Iterator[Row]:
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
@@ -167,7 +189,7 @@ class TableFile:
 
     def _xlsx(self) -> Iterator[Chunk]:
         try:
-            rows = read_sheet(self.path, self.options.sheet, self.wanted, self.notes)
+            rows = read_sheet(self.path, self.options, self.wanted, self.notes)
         except (zipfile.BadZipFile, LookupError, SyntaxError) as error:
             raise GAPAError(f"{self.name} is not a whole xlsx workbook ({error}). Save it again.") from error
         if not rows:
@@ -176,11 +198,10 @@ class TableFile:
         # A sheet's cells cannot slip into other columns, whatever the length of their row.
         padding = [None] * (header.places[-1] + 1)
         rows = [(number, [*cells, *padding[len(cells) :]]) for number, cells in rows if number > header.row]
-        if columns := list(zip(*(header.cells(row, self.name, ragged=True) for row in rows), strict=True)):
+        kept, aligned = self._aligned(header, rows, ragged=True)
+        if columns := list(zip(*aligned, strict=True)):
             cells, numbers = zip(*map(typed, columns), strict=True)
-            yield Chunk(
-                pa.table(cells, header.names), np.array([n for n, _ in rows]), pa.table(numbers, header.names)
-            )
+            yield Chunk(pa.table(cells, header.names), kept, pa.table(numbers, header.names))
 
 
 def _chunk_rows(columns: int) -> int:

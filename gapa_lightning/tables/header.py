@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gapa_lightning.errors import GAPAError
-from gapa_lightning.tables.options import name_key, quoted
+import numpy as np
+
+from gapa_lightning.tables.options import TableOptions, name_key, quoted, which_rows
+from gapa_lightning.tables.problems import report
 
 HEAD_ROWS, HEAD_CELLS = 200, 100_000
 # The comma is last and so loses a tie, because it also appears in numbers and names.
@@ -75,29 +77,33 @@ class Header:
         width = Counter(len(cells) for _, cells in head[index:]).most_common(1)[0][0]
         return cls(number, names, places, (len(cells), width), merits[index][0])
 
-    def cells(self, row: Row, source: str, *, ragged: bool = False) -> Sequence[Any]:
-        """A cell for each name. A row whose cells might belong to other columns than they seem is refused."""
-        number, cells = row
+    def cells(self, cells: Sequence[Any], *, ragged: bool = False) -> Sequence[Any] | None:
+        """A cell for each name. None for a row whose cells might belong to other columns than they seem."""
         if len(cells) == len(self.places) == self.places[-1] + 1:
             return cells
         picked = [cells[place] for place in self.places if place < len(cells)]
         fits = (ragged or len(cells) in self.widths) and len(picked) == len(self.places)
-        if not fits or sum(map(is_filled, cells)) > sum(map(is_filled, picked)):
-            start = quoted(" ".join(str(cell) for cell in cells if is_filled(cell)))
-            raise GAPAError(
-                f"In {source}, row {number} ({start}) has {len(cells)} cells, which do not line up with the "
-                f"{len(self.names)} columns of the header in row {self.row}. Correct or remove the row, put "
-                "quotes around cells that hold the separator, or set `separator`."
-            )
-        return picked
+        return picked if fits and sum(map(is_filled, cells)) <= sum(map(is_filled, picked)) else None
+
+    def misfit(self, rows: list[Row], source: str) -> str:
+        """What is wrong with rows that do not line up."""
+        (number, cells), others = rows[0], np.array([number for number, _ in rows[1:]])
+        start = quoted(" ".join(str(cell) for cell in cells if is_filled(cell)))
+        more = f" The same goes for {which_rows(others)}." if len(others) else ""
+        return (
+            f"In {source}, row {number} ({start}) has {len(cells)} cells, which do not line up with the "
+            f"{len(self.names)} columns of the header in row {self.row}.{more} Correct or remove the row, "
+            "put quotes around cells that hold the separator, or set `separator`."
+        )
 
 
-def check_distinct(names: Sequence[str], source: str) -> None:
+def check_distinct(names: Sequence[str], source: str, options: TableOptions) -> None:
     seen: dict[str, str] = {}
     for name in names:
-        if name_key(name) in seen:
-            raise GAPAError(
-                f"{source} has the columns {quoted(seen[name_key(name)])} and {quoted(name)}, and names are "
-                "matched without case, spaces and underscores. Rename one of them."
+        if (key := name_key(name)) in seen:
+            text = (
+                f"{source} has the columns {quoted(seen[key])} and {quoted(name)}, and names are matched "
+                "without case, spaces and underscores. Rename one of them."
             )
-        seen[name_key(name)] = name
+            report(f"distinct {key}", text, options)
+        seen[key] = name

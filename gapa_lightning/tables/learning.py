@@ -8,15 +8,15 @@ import pyarrow.compute as pc
 
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.tables import cells, kinds
-from gapa_lightning.tables.columns import Column, Parsed
+from gapa_lightning.tables.columns import PERIODS, Column, Parsed
 from gapa_lightning.tables.encoding import Encoding
 from gapa_lightning.tables.files import Chunk
 from gapa_lightning.tables.notation import Notation
-from gapa_lightning.tables.options import TableOptions, check_columns, listed, name_key, quoted
+from gapa_lightning.tables.options import TableOptions, absent_columns, has_role, listed, name_key, quoted
+from gapa_lightning.tables.problems import ROLES, Problem, TableError, report
 
 # A value is extreme this many times the width of the central 98% beyond it.
 FENCE = 10
-PERIODS = (365.2425, 7.0, 1.0)
 MAX_COMMON, MAX_LEVELS, MAX_CLASSES = 100, 10_000, 1000
 # Scaling makes a rarer category's input enormous.
 RAREST_SHARE = 0.001
@@ -25,28 +25,44 @@ LEAST_COVER = 0.2
 # So few distinct whole numbers might be amounts or classes.
 DOUBTFUL_CLASSES = 10
 
+# By name: a column's kind, or why it is left out.
+Candidates = dict[str, Column | str]
 
-def learn_encoding(
-    chunk: Chunk, train: np.ndarray, notation: Notation, options: TableOptions
-) -> tuple[Encoding, Parsed]:
-    source, names = notation.file.name, chunk.cells.column_names
-    for option in ("ignore", "categorical", "numeric"):
-        check_columns(getattr(options, option), names, source, f"Correct `{option}`.")
+
+def find_columns(chunk: Chunk, source: str, options: TableOptions) -> tuple[list[Column], Candidates]:
+    """The kinds of the targets and of the other columns."""
+    names = chunk.cells.column_names
+    for option in ROLES:
+        if absent := absent_columns(getattr(options, option), names, source):
+            report(option, f"{absent} Correct `{option}`.", options)
     spelt = {name_key(name): name for name in names}
     targets = [_target_kind(spelt[name_key(name)], chunk, options) for name in options.targets]
-    others = [name for name in names if not kinds.has_role(name, options.targets)]
+    others = [name for name in names if not has_role(name, options.targets)]
     # Sorted, so that the order of the file's columns makes no difference.
-    candidates = {name: _input_kind(name, chunk, options) for name in sorted(others, key=name_key)}
-    parsed = notation.read(chunk, targets + [c for c in candidates.values() if isinstance(c, Column)])
+    return targets, {name: _input_kind(name, chunk, options) for name in sorted(others, key=name_key)}
+
+
+def learn_encoding(
+    targets: list[Column],
+    candidates: Candidates,
+    chunk: Chunk,
+    parsed: Parsed,
+    train: np.ndarray,
+    notation: Notation,
+) -> Encoding:
+    source, options = notation.file.name, notation.file.options
     targets = [_with_task(target, chunk, parsed, options) for target in targets]
     targets = [_fit_target(target, chunk, parsed, train, options) for target in targets]
     for name, column in candidates.items():
         if isinstance(column, Column):
             candidates[name] = _fit_input(column, chunk, parsed, train, options)
+            if column.kind == "category" and not has_role(name, options.categorical):
+                notation.file.notes += kinds.why_not_amounts(name, chunk, notation.missing)
     inputs = [column for column in candidates.values() if isinstance(column, Column)]
     dropped = [[name, reason] for name, reason in candidates.items() if isinstance(reason, str)]
     if not inputs:
         reasons = "".join(f" {quoted(name)}: {reason}." for name, reason in dropped[:5])
+        reasons += "".join(f" {note}" for note in notation.file.notes[:5])
         raise GAPAError(f"{source} has no column to predict from.{reasons} Add one, or check `separator`.")
     # A time of day alone falls on day 0, and has no distance from a date.
     dates = [
@@ -54,8 +70,9 @@ def learn_encoding(
     ]
     gaps = [Column(name, "gap", since=dates[0]) for name in dates[1:]]
     inputs += [_fit_number(gap, v, options) for gap in gaps if _varies(v := gap.values(parsed)[train])]
+    by_value = options.reading_rules > 1
     habits = {"separator": notation.file.separator, **notation.settled}
-    return Encoding(inputs, targets, dropped, list(options.missing), **habits), parsed
+    return Encoding(inputs, targets, dropped, list(options.missing), **habits, missing_by_value=by_value)
 
 
 def _target_kind(name: str, chunk: Chunk, options: TableOptions) -> Column:
@@ -75,13 +92,16 @@ def _with_task(target: Column, chunk: Chunk, parsed: Parsed, options: TableOptio
         values = parsed[target.name]
         distinct = [] if (values % 1).any() else sorted(pd.unique(values))
         if distinct == [0, 1]:
-            parsed[target.name] = cells.labels(chunk.column(target.name), options.missing)
+            parsed[target.name] = cells.labels(chunk.column(target.name), kinds.markers(options))
             return Column(target.name, "category")
         if 1 < len(distinct) <= DOUBTFUL_CLASSES:
-            raise GAPAError(
-                f"The target {quoted(target.name)} holds {len(distinct)} different whole numbers, which "
-                "may be amounts or classes. Set `task` to regression or classification."
+            text = (
+                f"The target {quoted(target.name)} holds {len(distinct)} different whole numbers, such as "
+                f"{values[0]:,.0f} in row {chunk.rows[0]}, which may be amounts or classes. Set `task` to "
+                "regression or classification."
             )
+            likely = "regression" if len(distinct) > 2 else "classification"
+            raise TableError([Problem(text, {"task": likely})], options)
     if target.kind == "category" and len(options.targets) > 1:
         raise GAPAError(
             f"The target {quoted(target.name)} holds classes, and several targets must all be numbers. "
@@ -112,12 +132,11 @@ def _fit_target(
 
 
 def _input_kind(name: str, chunk: Chunk, options: TableOptions) -> Column | str:
-    """The column's kind, or why it is left out."""
-    if kinds.has_role(name, options.ignore):
+    if has_role(name, options.ignore):
         return "named in `ignore`"
     if (column := kinds.written_kind(name, chunk.column(name), options)) is None:
         return "empty"
-    if kinds.has_role(name, [*options.numeric, *options.categorical]):
+    if has_role(name, [*options.numeric, *options.categorical]):
         return column
     role = kinds.named_role(column, chunk.column(name), options)
     if role == "identifier":
@@ -131,7 +150,7 @@ def _fit_input(
     name = column.name
     if column.kind != "category":
         counts_rows = kinds.counts_rows(parsed[name], first=name == chunk.cells.field(0).name)
-        if column.kind == "number" and counts_rows and not kinds.has_role(name, options.numeric):
+        if column.kind == "number" and counts_rows and not has_role(name, options.numeric):
             return "a row number or identifier (`numeric` keeps it)"
         values = parsed[name][train]
         return _fit_number(column, values, options) if _varies(values) else "the same in every training row"
@@ -139,7 +158,7 @@ def _fit_input(
     if len(counts) == 1:
         return "the same in every training row"
     common = counts[counts >= max(2, RAREST_SHARE * train.sum())].iloc[:MAX_COMMON]
-    if common.sum() < LEAST_COVER * train.sum() and not kinds.has_role(name, options.categorical):
+    if common.sum() < LEAST_COVER * train.sum() and not has_role(name, options.categorical):
         return "an identifier or free text (`categorical` keeps it)"
     if common.empty:
         return "no value is frequent enough to learn from"

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from gapa_lightning.errors import GAPAError
-from gapa_lightning.tables import cells
+from gapa_lightning.tables import cells, kinds
 from gapa_lightning.tables.columns import Column, Parsed
 from gapa_lightning.tables.files import Chunk, TableFile
-from gapa_lightning.tables.options import quoted, which_rows
+from gapa_lightning.tables.options import has_role, listed, quoted, which_rows
+from gapa_lightning.tables.problems import Problem, TableError
 
 # For each kind of column: the option, and its values in the order of the two readings.
 CHOICES: dict[str, tuple[str, tuple[Any, Any]]] = {
@@ -19,6 +20,8 @@ CHOICES: dict[str, tuple[str, tuple[Any, Any]]] = {
 }
 # One slip of the keyboard must not decide how all the doubtful cells are read.
 DOUBTFUL_PER_WITNESS = 20
+# More different stray cells than this are not ways to write "no value".
+MOST_MARKERS = 10
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -29,8 +32,9 @@ class Notation:
         habits: How the training file was written, for a later file whose cells allow both readings.
     """
 
-    def __init__(self, file: TableFile, missing: Sequence[str], habits: dict[str, Any] | None = None) -> None:
+    def __init__(self, file: TableFile, missing: cells.Markers, habits: dict[str, Any] | None = None) -> None:
         self.file, self.missing, self.habits = file, missing, habits or {}
+        self.problems: list[Problem] = []
         self.settled = {option: getattr(file.options, option) for option, _ in CHOICES.values()}
 
     def read(self, chunk: Chunk, columns: Sequence[Column]) -> Parsed:
@@ -48,14 +52,22 @@ class Notation:
             chosen = int(self.settled[option] == choices[1])
             for name, (pair, absent) in read.items():
                 if (stray := ~(np.abs(pair[chosen]) <= LARGEST) & ~absent).any():
-                    raise self._stray_error(chunk, name, kind, stray, pair[1 - chosen])
+                    self.problems.append(self._strays(chunk, name, kind, stray, pair[1 - chosen]))
                 parsed[name] = pair[chosen]
+                if kind == "number" and (values := cells.marker_values(self.missing)):
+                    parsed[name] = np.where(np.isin(pair[chosen], values), np.nan, pair[chosen])
+        if self.problems:
+            raise TableError(self.problems, self.file.options)
         return parsed
 
     def _readings(self, chunk: Chunk, column: Column) -> tuple[cells.Readings, np.ndarray]:
         """The two readings, and where the cell is missing."""
         raw = chunk.column(column.name)
-        if column.kind == "number" and cells.is_number_type(raw.type) and column.unit != "%":
+        # A bare number has no clear size in a column of percentages or durations.
+        takes_bare = column.kind == "number" and column.unit not in ("%", cells.DURATION)
+        if (takes_bare and cells.is_number_type(raw.type)) or (
+            column.unit == cells.DURATION and pa.types.is_duration(raw.type)
+        ):
             values = cells.stored_numbers(raw, self.missing)
         elif column.kind == "date" and cells.is_date_type(raw.type):
             values = cells.stored_days(raw)
@@ -63,7 +75,7 @@ class Notation:
             text = cells.cleaned(raw, self.missing)
             pair = cells.numbers(text, column.unit) if column.kind == "number" else cells.days(text)
             absent = pc.is_null(text).to_numpy()
-            if column.kind == "number" and column.unit != "%":
+            if takes_bare:
                 # A cell that is stored as a number says nothing of how its neighbours were typed.
                 stored = np.where(absent, np.nan, chunk.stored_numbers(column.name))
                 first, second = (np.where(np.isnan(stored), reading, stored) for reading in pair)
@@ -97,25 +109,44 @@ class Notation:
         doubt = "a decimal or a thousands mark. Set `decimal` to '.' or ','"
         if kind == "date":
             doubt = "the day or the month first. Set `day_first` to true or false"
-        raise GAPAError(f"{self._place(chunk, name, index)}, which may have {doubt}.")
+        # A comma is the decimal mark wherever it is not the separator.
+        likely = choices[int(kind == "number" and "," in cell and self.file.separator != ",")]
+        likely = choices[witnesses.argmax()] if kind == "date" else likely
+        self.problems.append(
+            Problem(f"{self._place(chunk, name, index)}, which may have {doubt}.", {option: likely})
+        )
+        return likely
 
     def _place(self, chunk: Chunk, name: str, index: int) -> str:
         cell = quoted(chunk.column(name)[index].as_py())
         return f"In {self.file.name}, row {chunk.rows[index]} of the column {quoted(name)} holds {cell}"
 
-    def _stray_error(
-        self, chunk: Chunk, name: str, kind: str, stray: np.ndarray, other: np.ndarray
-    ) -> GAPAError:
+    def _strays(self, chunk: Chunk, name: str, kind: str, stray: np.ndarray, other: np.ndarray) -> Problem:
         index, option = int(stray.argmax()), CHOICES[kind][0]
-        place = self._place(chunk, name, index)
+        place, text = self._place(chunk, name, index), cells.cleaned(chunk.column(name), self.missing)
         more = f" The same goes for {which_rows(chunk.rows[stray][1:])}." if stray.sum() > 1 else ""
+        # A column's role can change only while its encoding is being learnt.
+        is_free = not self.habits and not has_role(name, self.file.options.targets)
+        ignore, or_ignore = ({"ignore": [name]}, ", or name the column in `ignore`") if is_free else ({}, "")
         if abs(other[index]) <= LARGEST:
-            return GAPAError(
+            return Problem(
                 f"{place}, but the file is read with {option}={self.settled[option]!r}.{more} Write all its "
-                f"{kind}s one way, or set `{option}`."
+                f"{kind}s one way, or set `{option}`{or_ignore}.",
+                ignore,
             )
-        return GAPAError(
-            f"{place}, which is not a {kind} like the column's others.{more} Correct the cell or remove its "
-            "row. If it means that there is no value, list it in `missing`. If the column holds labels, "
-            "name it in `categorical` or `ignore` when fitting."
-        )
+        words = text.filter(stray)
+        if kind == "number" and len(cells.unit_counts(words)) and (units := kinds.mixed_units(text)):
+            cause = f"{place}, and the column mixes units: it has {units}. Convert them to one unit"
+        else:
+            cause = f"{place}, which is not a {kind} like the column's others.{more} Correct such cells"
+            if len(words.unique()) <= MOST_MARKERS and not (np.abs(other[stray]) <= LARGEST).any():
+                written = cells.as_text(chunk.column(name)).filter(stray)
+                markers = pc.utf8_trim_whitespace(written).unique().to_pylist()
+                labels = " If it holds labels, name the column in `categorical`." * is_free
+                return Problem(
+                    f"{cause}, or list {listed(markers)} in `missing` to read that as no value.{labels}",
+                    {"missing": markers},
+                )
+        if is_free and kinds.has_few_labels(text):
+            return Problem(f"{cause}, or name the column in `categorical`.", {"categorical": [name]})
+        return Problem(f"{cause}{or_ignore}.", ignore)

@@ -29,10 +29,14 @@ class TableOptions:
     decimal: str | None = None
     day_first: bool | None = None
     sheet: str | None = None
+    reading_rules: int = 2
+    # Not the user's: the checks that have failed already, which the search for further problems leaves out.
+    failed_checks: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         check_choice("task", self.task, ("regression", "classification", None))
         check_choice("decimal", self.decimal, (".", ",", None))
+        check_choice("reading_rules", self.reading_rules, (1, 2))
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise GAPAError(f"separator is {self.separator!r}. Pass one character, such as ';', or 'tab'.")
         if not self.targets:
@@ -48,12 +52,18 @@ def name_key(name: str) -> str:
     return re.sub(r"[\s_\ufeff]+", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
-def check_columns(wanted: Sequence[str], names: Sequence[str], source: str, remedy: str) -> None:
+def has_role(name: str, names: Sequence[str]) -> bool:
+    return name_key(name) in map(name_key, names)
+
+
+def absent_columns(wanted: Sequence[str], names: Sequence[str], source: str) -> str:
+    """Sentences on the wanted columns that are not among the names, if there are any."""
     keys = {name_key(name): name for name in names}
-    if absent := [name for name in wanted if name_key(name) not in keys]:
-        nearest = [keys[key] for key in difflib.get_close_matches(name_key(absent[0]), keys, cutoff=0.5)]
-        hint = f"The nearest names are {listed(nearest)}" if nearest else f"It has {listed(names, 20)}"
-        raise GAPAError(f"{source} has no column named {listed(absent)}. {hint}. {remedy}")
+    if not (absent := [name for name in wanted if name_key(name) not in keys]):
+        return ""
+    nearest = [keys[key] for key in difflib.get_close_matches(name_key(absent[0]), keys, cutoff=0.5)]
+    hint = f"The nearest names are {listed(nearest)}" if nearest else f"It has {listed(names, 20)}"
+    return f"{source} has no column named {listed(absent)}. {hint}."
 
 
 def quoted(cell: object) -> str:

@@ -1,23 +1,25 @@
 """Reading a labelled file into splits, with a new encoding or with the one that a model was trained on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from gapa_lightning.compat.lightning import rank_zero_info, rank_zero_warn
 from gapa_lightning.errors import GAPAError, GAPAWarning
 from gapa_lightning.storage.records import Record
-from gapa_lightning.tables.cells import as_text, is_missing
-from gapa_lightning.tables.columns import Parsed
+from gapa_lightning.tables.cells import Markers, as_text, is_missing
+from gapa_lightning.tables.columns import Column, Parsed
 from gapa_lightning.tables.datasets import Context, TableRows
 from gapa_lightning.tables.encoding import Encoding
 from gapa_lightning.tables.files import Chunk, TableFile
-from gapa_lightning.tables.kinds import ends_in_total
-from gapa_lightning.tables.learning import learn_encoding
+from gapa_lightning.tables.kinds import ends_in_total, markers
+from gapa_lightning.tables.learning import find_columns, learn_encoding
 from gapa_lightning.tables.notation import Notation
-from gapa_lightning.tables.options import TableOptions, check_columns, listed, which_rows
+from gapa_lightning.tables.options import TableOptions, absent_columns, listed, which_rows
+from gapa_lightning.tables.problems import with_all_problems
 from gapa_lightning.tables.split import Origin, Split
-from gapa_lightning.tables.summary import describe_columns, screen
+from gapa_lightning.tables.summary import describe_columns, screen, sentinel_hints
 
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 LEAST_ROWS = {"train": 10, "val": 10, "test": 1}
@@ -35,18 +37,30 @@ def read_first(
     path: str, options: TableOptions, plan: Callable[[int], Split]
 ) -> tuple[LearntTable, dict[str, TableRows]]:
     """`plan` splits a number of rows."""
-    file = TableFile(path, options, options.targets)
-    chunk = _labelled_rows(file, options.missing)
-    split = plan(len(chunk))
+    file, chunk, parsed, encoding, split = with_all_problems(partial(_read_new, path, plan), options)
     masks = split.masks()
-    _check_rows(file, {name: int(mask.sum()) for name, mask in masks.items() if mask.any()})
-    encoding, parsed = learn_encoding(chunk, masks["train"], Notation(file, options.missing), options)
     learnt = LearntTable(encoding, split, Origin.of(encoding.row_hashes(parsed), masks["train"]))
     return learnt, _splits(file, chunk, parsed, encoding, masks)
 
 
+def _read_new(
+    path: str, plan: Callable[[int], Split], options: TableOptions
+) -> tuple[TableFile, Chunk, Parsed, Encoding, Split]:
+    file = TableFile(path, options, options.targets)
+    notation = Notation(file, markers(options))
+    chunk = _labelled_rows(file, notation.missing)
+    targets, candidates = find_columns(chunk, file.name, options)
+    inputs = [column for column in candidates.values() if isinstance(column, Column)]
+    chunk, parsed = _parsed(chunk, notation, targets, inputs)
+    split = plan(len(chunk))
+    masks = split.masks()
+    _check_rows(file, {name: int(mask.sum()) for name, mask in masks.items() if mask.any()})
+    encoding = learn_encoding(targets, candidates, chunk, parsed, masks["train"], notation)
+    return file, chunk, parsed, encoding, split
+
+
 def read_again(path: str, options: TableOptions, learnt: LearntTable) -> dict[str, TableRows]:
-    file, chunk, parsed = _read_encoded(path, options, learnt.encoding)
+    file, chunk, parsed = with_all_problems(partial(_read_encoded, path, learnt.encoding), options)
     if not learnt.origin.is_same_file(learnt.encoding.row_hashes(parsed)):
         raise GAPAError(
             f"{path} is not the table that the network was trained on: its rows or their order differ, so "
@@ -57,42 +71,59 @@ def read_again(path: str, options: TableOptions, learnt: LearntTable) -> dict[st
 
 
 def read_held_out(path: str, split: str, options: TableOptions, learnt: LearntTable) -> dict[str, TableRows]:
-    file, chunk, parsed = _read_encoded(path, options, learnt.encoding)
+    file, chunk, parsed = with_all_problems(partial(_read_encoded, path, learnt.encoding), options)
     if learnt.origin.is_inside(learnt.encoding.row_hashes(parsed)):
         raise GAPAError(
-            f"{path} holds the rows that the network was trained on, where its errors are too small. Give "
-            f"`{split}_path` a file of other rows."
+            f"{path} holds the rows that the network was trained on, where its errors are too small. Use "
+            f"a file of other rows for {SPLIT_NAMES[split]}."
         )
     return _splits(file, chunk, parsed, learnt.encoding, {split: np.ones(len(chunk), bool)})
 
 
-def _labelled_rows(file: TableFile, missing: Sequence[str]) -> Chunk:
+def _labelled_rows(file: TableFile, missing: Markers) -> Chunk:
     """Without a last row of totals, and without the rows that lack a target."""
     chunk, targets = file.whole(), file.options.targets
-    check_columns(targets, chunk.cells.column_names, file.name, "Correct `target`, or add the column.")
+    if absent := absent_columns(targets, chunk.cells.column_names, file.name):
+        raise GAPAError(f"{absent} Correct `target`, or add the column.")
     if len(chunk) > 1 and ends_in_total(chunk):
         file.notes.append(f"Dropped row {chunk.rows[-1]}, which holds totals.")
         chunk = chunk[:-1]
-    unlabelled = np.any([is_missing(chunk.column(name), missing) for name in targets], axis=0)
+    return _without(
+        np.any([is_missing(chunk.column(name), missing) for name in targets], axis=0), chunk, file
+    )
+
+
+def _parsed(
+    chunk: Chunk, notation: Notation, targets: list[Column], inputs: list[Column]
+) -> tuple[Chunk, Parsed]:
+    """A target such as 9,999 or -1 kg proves to be missing only once it is read as a number."""
+    parsed = notation.read(chunk, targets + inputs)
+    unlabelled = np.any([target.is_missing(parsed) for target in targets], axis=0)
+    if not unlabelled.any():
+        return chunk, parsed
+    chunk = _without(unlabelled, chunk, notation.file)
+    return chunk, notation.read(chunk, targets + inputs)
+
+
+def _without(unlabelled: np.ndarray, chunk: Chunk, file: TableFile) -> Chunk:
+    targets = file.options.targets
     if unlabelled.all():
         raise GAPAError(f"No row of {file.name} has a value for {listed(targets)}. Fill the target in.")
     if not unlabelled.any():
         return chunk
     note = f"Dropped {which_rows(chunk.rows[unlabelled])}: the target is missing."
     written = as_text(chunk.column(targets[0]).filter(unlabelled)).unique().to_pylist()
-    if len(targets) == 1 and (markers := [cell for cell in written if cell and cell.strip()]):
-        note += f" If {listed(markers)} is a real value, set `missing`."
+    if len(targets) == 1 and (words := [cell for cell in written if cell and cell.strip()]):
+        note += f" If {listed(words)} is a real value, set `missing`."
     file.notes.append(note)
     return chunk[~unlabelled]
 
 
-def _read_encoded(path: str, options: TableOptions, encoding: Encoding) -> tuple[TableFile, Chunk, Parsed]:
-    columns = encoding.targets + encoding.inputs
-    file = TableFile(path, options, list(dict.fromkeys(column.name for column in columns)))
-    missing = [*encoding.missing, *options.missing]
-    chunk = _labelled_rows(file, missing)
-    check_columns(file.wanted, chunk.cells.column_names, file.name, "The model needs it: add or rename it.")
-    return file, chunk, Notation(file, missing, encoding.habits).read(chunk, columns)
+def _read_encoded(path: str, encoding: Encoding, options: TableOptions) -> tuple[TableFile, Chunk, Parsed]:
+    file = TableFile(path, options, list(dict.fromkeys(c.name for c in encoding.targets + encoding.inputs)))
+    notation = Notation(file, encoding.markers(options.missing), encoding.habits)
+    chunk = _labelled_rows(file, notation.missing)
+    return file, *_parsed(chunk, notation, encoding.targets, file.present(chunk, encoding.inputs))
 
 
 def _check_rows(file: TableFile, sizes: dict[str, int]) -> None:
@@ -112,7 +143,7 @@ def _splits(
     kept = {split: mask & screening.usable(split) for split, mask in masks.items() if mask.any()}
     sizes = {split: int(mask.sum()) for split, mask in kept.items()}
     shares = ", ".join(f"{size:,} {SPLIT_NAMES[split]}" for split, size in sizes.items())
-    lines = [*describe_columns(encoding, chunk, parsed), *file.notes]
+    lines = [*describe_columns(encoding, chunk, parsed), *file.notes, *sentinel_hints(encoding, parsed)]
     summary = "\n  ".join([f"Read {len(chunk):,} rows of {file.path.name}: {shares}.", *lines])
     rank_zero_info(summary)
     for warning in screening.warnings:

@@ -1,5 +1,6 @@
 """Saying what was read, and deciding which rows cannot be used."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,8 @@ from gapa_lightning.tables.options import listed, quoted, which_rows
 SHOWN_COLUMNS = 60
 # 2000 to 2035, as a spreadsheet counts days.
 SERIAL_DAYS = (36526, 49310)
+# A stand-in for "no value" fills this share of a column, and this many cells.
+SENTINEL_SHARE, SENTINEL_CELLS = 0.005, 5
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,31 @@ def screen(encoding: Encoding, chunk: Chunk, parsed: Parsed) -> Screening:
                 "real, set `keep_extremes`."
             )
     return Screening(odd_target, odd_input, warnings)
+
+
+def sentinel_hints(encoding: Encoding, parsed: Parsed) -> list[str]:
+    """A line for each of the first few values that look like a stand-in for "no value"."""
+    found: dict[float, dict[str, int]] = {}
+    for column in encoding.targets + encoding.inputs:
+        for value, count in _sentinels(parsed[column.name]) if column.kind == "number" else ():
+            found.setdefault(value, {})[column.name] = count
+    return [
+        f"{value:.12g} fills {sum(counts.values()):,} cells of {listed(list(counts))}, far from all other "
+        "values. If it stands for no value, add it to `missing`, which applies to every column."
+        for value, counts in sorted(found.items(), key=lambda item: -sum(item[1].values()))[:3]
+    ]
+
+
+def _sentinels(values: np.ndarray) -> Iterator[tuple[float, int]]:
+    """The lowest or highest value with its count, if it is frequent and a wide gap parts it from the rest."""
+    distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
+    if len(distinct) < 3:
+        return
+    for end, rest in ((0, distinct[1:]), (-1, distinct[:-1])):
+        usual = max(2 * np.ptp(np.quantile(rest, [0.25, 0.75])), 5 * np.median(np.diff(rest)))
+        frequent = counts[end] >= max(SENTINEL_CELLS, SENTINEL_SHARE * len(values))
+        if frequent and abs(distinct[end] - rest[end]) > usual:
+            yield float(distinct[end]), int(counts[end])
 
 
 def shown_value(column: Column, value: float) -> str:
@@ -97,6 +125,7 @@ def _input(column: Column, parsed: Parsed) -> str:
         text += f"; {absent.sum():,} missing, filled with {shown_value(column, column.centre)}"
     if (
         column.kind == "number"
+        and not column.unit
         and len(known)
         and SERIAL_DAYS[0] <= known.min() <= known.max() <= SERIAL_DAYS[1]
     ):
@@ -105,9 +134,9 @@ def _input(column: Column, parsed: Parsed) -> str:
 
 
 def _span(column: Column, values: np.ndarray) -> str:
-    kind = (
-        "date" if column.kind == "date" else "number" + (f" in {quoted(column.unit)}" if column.unit else "")
-    )
+    kind = "date" if column.kind == "date" else "number"
+    if column.unit:
+        kind = "duration in seconds" if column.unit == cells.DURATION else f"number in {quoted(column.unit)}"
     if np.isnan(values).all():
         return kind
     return f"{kind}, {shown_value(column, np.nanmin(values))} to {shown_value(column, np.nanmax(values))}"

@@ -10,16 +10,18 @@ import pyarrow as pa
 
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.tables.header import HEAD_ROWS, Header, Row, is_filled
-from gapa_lightning.tables.options import listed
+from gapa_lightning.tables.options import TableOptions, listed
+from gapa_lightning.tables.problems import Problem, TableError
 
 MAX_BYTES = 4 * 2**30
 
 
-def read_sheet(path: Path, named: str | None, wanted: Sequence[str], notes: list[str]) -> list[Row]:
+def read_sheet(path: Path, options: TableOptions, wanted: Sequence[str], notes: list[str]) -> list[Row]:
     """The rows that are not empty, of the named sheet or of the one with most of the wanted columns."""
     # Only those who bring a workbook wait for this import.
     import openpyxl
 
+    named = options.sheet
     with zipfile.ZipFile(path) as archive:
         if sum(part.file_size for part in archive.infolist()) > MAX_BYTES:
             raise GAPAError(f"{path} unpacks to over {MAX_BYTES >> 30} GiB. Save it as CSV.")
@@ -38,7 +40,8 @@ def read_sheet(path: Path, named: str | None, wanted: Sequence[str], notes: list
         title = max(headers, key=lambda title: (headers[title].matches, len(headers[title].names)))
         rivals = [other for other, header in headers.items() if header.matches == headers[title].matches]
         if len(rivals) > 1 and headers[title].matches:
-            raise GAPAError(f"In {path}, the sheets {listed(rivals)} all have the columns. Set `sheet`.")
+            text = f"In {path}, the sheets {listed(rivals)} all have the columns. Set `sheet`."
+            raise TableError([Problem(text, {"sheet": title})], options)
         if len(sheets) > 1:
             notes.append(f"The table is on the sheet {title!r}.")
         return list(_rows(sheets[title]))

@@ -1,7 +1,6 @@
 """From a file's cells to tensors."""
 
 import gzip
-import logging
 from pathlib import Path
 
 import numpy as np
@@ -12,22 +11,10 @@ import torch
 from gapa_lightning import GAPAError
 from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.tables import files
-from tests.tables import all_rows, houses, read, saved, tensors
+from tests.tables import all_rows, changed, houses, read, saved, tensors, written
 
 TABLE = houses()
 TEXT = TABLE.to_csv(index=False, lineterminator="\n")
-
-
-def written(text, name="other.csv", encoding="utf-8"):
-    Path(name).write_bytes(text.encode(encoding))
-    return name
-
-
-def changed(column, row, value, table=TABLE):
-    """`row` is as a spreadsheet shows it."""
-    table = table.astype({column: object})
-    table.loc[row - 2, column] = value
-    return table
 
 
 def dated(form, table=TABLE):
@@ -36,14 +23,6 @@ def dated(form, table=TABLE):
 
 def assert_clean(path, **options):
     torch.testing.assert_close(read(path, **options), read(saved(TABLE)), rtol=0, atol=0)
-
-
-@pytest.fixture
-def printed(caplog):
-    logger = logging.getLogger("lightning.pytorch")
-    logger.addHandler(caplog.handler)
-    yield lambda: " ".join(caplog.text.split())
-    logger.removeHandler(caplog.handler)
 
 
 def test_inputs_are_the_numbers_the_dates_cycles_and_one_input_for_each_category():
