@@ -71,6 +71,9 @@ class GAPACallback(EitherCallback):
         (torch.Size([5, 1]), True)
     """
 
+    # The command line's --calibration, which takes the place of the file beside the checkpoint.
+    _calibration_file: Path | None = None
+
     def __init__(self, *, weights: Literal["best", "last"] | None = None, **options: Any) -> None:
         check_choice("weights", weights, ("best", "last", None))
         self._weights, self._options = weights, GAPAOptions(**options)
@@ -249,7 +252,8 @@ class GAPACallback(EitherCallback):
         labels = [self._label(trainer), self._output_name, ""]
 
         def read() -> tuple[dict[str, Any], Path]:
-            if (path := find_calibration(folders, fingerprint(pl_module), labels)) is None:
+            path = self._calibration_file or find_calibration(folders, fingerprint(pl_module), labels)
+            if path is None:
                 other = None if results.gapa is None else results.checkpoint or ""
                 raise not_found_error([folders[0], folders[-1]], other)
             return read_torch_file(path), path

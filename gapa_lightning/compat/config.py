@@ -1,10 +1,12 @@
-"""Configs that an older Lightning or jsonargparse would refuse."""
+"""Configs that were written by other versions of this package, of Lightning or of jsonargparse."""
 
 import inspect
 import itertools
 import os
 import pkgutil
+import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +20,11 @@ CONFIG_HEADER = "gapa-lightning config, format version"
 METHOD_ARGUMENTS = ("weights_only",)
 
 
-def for_this_version(args: list[str]) -> list[str]:
+# It takes a config, its format version and its path, and gives the config in the newest version.
+Upgrade = Callable[[Any, int, str], Any]
+
+
+def for_this_version(args: list[str], upgrade: Upgrade) -> list[str]:
     """The command line, with a file's text in place of its path where needed. The parser takes either."""
     words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
     for place, (before, word) in enumerate(itertools.pairwise(words), 1):
@@ -27,14 +33,18 @@ def for_this_version(args: list[str]) -> list[str]:
             # Older parsers cannot append a file to a list.
             words[place] = f"{option}+={Path(name).read_text('utf-8')}"
         elif before in ("--config", "-c") and os.path.isfile(word):
-            words[place] = _without_newer_arguments(word)
+            words[place] = _readable(word, upgrade)
     return words
 
 
-def _without_newer_arguments(path: str) -> str:
+def _readable(path: str, upgrade: Upgrade) -> str:
     """A run's `config.yaml` lists every argument of the Lightning that wrote it."""
     text = Path(path).read_text("utf-8")
-    if CONFIG_HEADER not in text or not (dropped := _drop_newer_arguments(config := yaml.safe_load(text))):
+    if not (header := re.search(rf"{CONFIG_HEADER} (\d+)", text)):
+        return path
+    config = upgrade(yaml.safe_load(text), int(header[1]), path)
+    dropped = _drop_newer_arguments(config)
+    if config == yaml.safe_load(text):
         return path
     if given := [name for name, value in dropped.items() if value is not None]:
         warnings.warn(

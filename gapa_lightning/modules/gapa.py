@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from gapa_lightning.calibration.prediction import AnyPrediction
 from gapa_lightning.compat.lightning import save_hyperparameters, trainer_of
 from gapa_lightning.errors import GAPAError, check_positive
+from gapa_lightning.gapa.loading import restore
 from gapa_lightning.gapa.model import GAPA
 from gapa_lightning.gapa.plan import trace
 from gapa_lightning.gapa.setup import FitSetup, user_code
@@ -17,7 +18,7 @@ from gapa_lightning.loading.reader import RawBatch, real_rows
 from gapa_lightning.modules.frozen import FrozenBackboneModule
 from gapa_lightning.options import GAPAOptions, takes
 from gapa_lightning.steps.splitter import Splitter
-from gapa_lightning.storage.files import StrPath
+from gapa_lightning.storage.files import StrPath, read_torch_file
 from gapa_lightning.tracing.borrowing import borrowed
 from gapa_lightning.tracing.call import UserCode
 from gapa_lightning.tracing.fingerprints import check_unsaved
@@ -61,6 +62,8 @@ class GAPAModule(FrozenBackboneModule):
     kind = "gapa"
     # Only during a fit.
     _setup: FitSetup | None = None
+    # The command line's --calibration, which takes the place of the checkpoint's own.
+    _calibration_file: StrPath | None = None
 
     def __init__(
         self,
@@ -89,6 +92,9 @@ class GAPAModule(FrozenBackboneModule):
         """The backbone with its best calibration so far. It can be saved, and loaded with `gl.load`."""
         if self._search is None or self._search.calibration is None:
             raise GAPAError("This GAPAModule is not fitted. Fit it, or pass ckpt_path with its checkpoint.")
+        if not self._bound and (path := self._calibration_file) is not None:
+            with torch.inference_mode(False):
+                self._bound = [restore(read_torch_file(path), self.network, str(path), self._code)]
         self._bound = self._bound or [GAPA(self.network, self._search.calibration, self._code)]
         return self._bound[0]
 

@@ -59,5 +59,6 @@ def _reader(
     name: str, trainer: Trainer, loaders: list[Any], limit: int | float, endless: int | None
 ) -> Reader:
     limit, transfer = DEV_RUN_BATCHES if is_dev_run(trainer) else limit, partial(transferred, trainer)
-    progress = trainer.progress_bar_callback is not None
+    bar = trainer.progress_bar_callback
+    progress = bar is not None and getattr(bar, "is_enabled", True)
     return Reader(name, loaders, transfer, ranks_of(trainer), limit=limit, endless=endless, progress=progress)

@@ -1,13 +1,14 @@
-"""The `gapa` command, and `train.py`: Lightning's CLI with this package's classes known by name."""
+"""Lightning's four commands, with this package's classes known by name."""
 
-import os
-import shlex
+import itertools
 import sys
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_info
 
@@ -15,21 +16,30 @@ from gapa_lightning.callbacks import bands  # noqa: F401  (the parser knows a cl
 from gapa_lightning.callbacks.predictors import has_error_bars
 from gapa_lightning.callbacks.report import ReportWriter
 from gapa_lightning.callbacks.writer import PredictionWriter
-from gapa_lightning.compat.config import CONFIG_HEADER, for_this_version
+from gapa_lightning.cli.console import LOUD, StageBar, command, score_table
 from gapa_lightning.compat.lightning import subcommand_parser
 from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.storage.files import read_torch_file
-from gapa_lightning.storage.formats import VERSIONS
 
 # Our modules pass the batch hooks on to their backbone and end their own fits, so these would mislead.
 NOT_FOR_OUR_MODULES = (
     "You have overridden `.*` in `LightningModule` but have passed in a `LightningDataModule`",
     "`max_epochs` was not set",
 )
-# Lightning's own use of torch, which no user can act on.
-NOT_FOR_USERS = r"`isinstance\(treespec, LeafSpec\)` is deprecated"
+RUN_OPTIONS = {"--config", "-c", "--ckpt_path", "--calibration"}
+
+
+def split_options(args: Sequence[str]) -> list[str]:
+    """`--name=value` becomes two words."""
+    return [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
+
+
+def run_config(checkpoint: str) -> Path | None:
+    """`RUN/config.yaml`, for a checkpoint in `RUN/checkpoints/`."""
+    config = Path(checkpoint).absolute().parent.parent / "config.yaml"
+    return config if config.is_file() else None
 
 
 class SaveConfigOfFit(SaveConfigCallback):
@@ -41,18 +51,30 @@ class SaveConfigOfFit(SaveConfigCallback):
 
 
 class CLI(LightningCLI):
+    """`typed` is the command line as the user wrote it, from which the next commands are made."""
+
+    def __init__(self, *args: Any, typed: Sequence[str] = (), **kwargs: Any) -> None:
+        self._typed = typed
+        super().__init__(*args, **kwargs)
+
+    def add_arguments_to_parser(self, parser: Any) -> None:
+        text = "Show Lightning's own banners, tips, model summary, progress bars and tables."
+        parser.add_argument(LOUD, action="store_true", help=text)
+
     def parse_arguments(self, parser: Any, args: Any) -> None:
         test, predict = subcommand_parser(self, "test"), subcommand_parser(self, "predict")
-        for command, name, text in (
+        for subparser, name, text in (
             (test, "--report", "The .html page to write. By default report.html in the log folder."),
             (predict, "--input", "The table to predict, for TableDataModule."),
             (predict, "--output", "The .csv or .parquet file. By default predictions.csv in the log folder."),
         ):
-            command.add_argument(name, type=str | None, help=text)
+            subparser.add_argument(name, type=str | None, help=text)
         predict.add_argument("--level", type=float, default=0.9, help="Probability of intervals and sets.")
         predict.add_argument("--conformal", action="store_true", help="Write conformal intervals.")
         predict.set_defaults({"return_predictions": False})
         super().parse_arguments(parser, args)
+        # It is for this command alone, and so stays out of the run's config.
+        self._loud = self.config[self.config.subcommand].pop(LOUD.removeprefix("--"))
         path = self.config[self.config.subcommand].get("ckpt_path")
         if path == "best":
             raise GAPAError("A new process does not know the best checkpoint. Pass its file as --ckpt_path.")
@@ -88,6 +110,13 @@ class CLI(LightningCLI):
         if self.subcommand == "test":
             by_default = has_error_bars(callbacks, self.model) and ReportWriter not in kinds
             callbacks += [ReportWriter(options["report"])] if options["report"] or by_default else []
+        if not self._loud:
+            # Lightning's defaults are None, so the user's own choice shows.
+            own = options["trainer"]
+            kwargs.setdefault("enable_model_summary", bool(own.get("enable_model_summary")))
+            has_bar = any(issubclass(kind, ProgressBar) for kind in kinds)
+            if own.get("enable_progress_bar") is None and not (has_bar or own.get("barebones")):
+                callbacks.append(StageBar())
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
     def before_fit(self) -> None:
@@ -106,45 +135,34 @@ class CLI(LightningCLI):
             raise GAPAError("--input needs a run on a TableDataModule. Leave it out to predict the test set.")
         self.datamodule.paths["predict"] = path
 
+    def before_test(self) -> None:
+        options = self.config_init[self.subcommand]
+        self._shows_scores = options["verbose"] and not self._loud
+        options["verbose"] = options["verbose"] and self._loud
+
+    before_validate = before_test
+
+    def after_validate(self) -> None:
+        if self._shows_scores and self.trainer.is_global_zero:
+            print(score_table(self.trainer.callback_metrics), flush=True)
+
     def after_fit(self) -> None:
         if path := getattr(self.trainer.checkpoint_callback, "best_model_path", None):
-            rank_zero_info(f"To score this run: gapa test --ckpt_path {shlex.quote(path)}")
+            # With several ranks they all take part in this.
+            config = Path(self.trainer.log_dir or "") / "config.yaml"
+            named = ["--config", config] if config.is_file() and not run_config(path) else []
+            rank_zero_info(f"To score this run: {command('test', *named, '--ckpt_path', path)}")
 
+    def after_test(self) -> None:
+        self.after_validate()
+        self._suggest_predict(self._run_options())
 
-def _with_run_config(args: list[str]) -> list[str]:
-    """`--ckpt_path RUN/checkpoints/FILE` with no model named stands for `--config RUN/config.yaml` too."""
-    words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--") else [arg])]
-    if "--ckpt_path" not in words[:-1] or {"--config", "-c", "--model"} & set(words):
-        return args
-    config = Path(words[words.index("--ckpt_path") + 1]).absolute().parent.parent / "config.yaml"
-    return [args[0], "--config", str(config), *args[1:]] if config.is_file() else args
+    def _run_options(self, without: str = "") -> list[Any]:
+        """Those of this command that name its run."""
+        pairs = itertools.pairwise(split_options(self._typed))
+        return [word for pair in pairs if pair[0] in RUN_OPTIONS - {without} for word in pair]
 
-
-def _one_line(message: Warning | str, *_: Any, **__: Any) -> str:
-    return f"gapa: warning: {message}\n"
-
-
-def main() -> None:
-    # As with `python train.py`, a class path may name the user's own modules in the working folder.
-    sys.path.append(os.getcwd())
-    header = [f"{CONFIG_HEADER} {VERSIONS['config']}"]
-    # The file and source line of a warning tell nothing to someone who wrote no code.
-    usual_format, warnings.formatwarning = warnings.formatwarning, _one_line
-    warnings.filterwarnings("ignore", NOT_FOR_USERS)
-    try:
-        sys.argv[1:] = for_this_version(_with_run_config(sys.argv[1:]))
-        CLI(
-            save_config_callback=SaveConfigOfFit,
-            parser_kwargs={"fit": {"dump_header": header}},
-            seed_everything_default=0,
-        )
-    except ValueError as error:
-        # The parser wraps what a constructor raises.
-        cause: BaseException | None = error
-        while cause is not None and not isinstance(cause, GAPAError):
-            cause = cause.__cause__
-        if cause is None:
-            raise
-        sys.exit(" ".join(["gapa: error:", str(cause), *getattr(cause, "__notes__", [])]))
-    finally:
-        warnings.formatwarning = usual_format
+    def _suggest_predict(self, run: list[Any]) -> None:
+        if isinstance(self.datamodule, TableDataModule) and "--ckpt_path" in run:
+            files = "--input", self.datamodule.paths["predict"] or "NEW.csv", "--output", "predictions.csv"
+            rank_zero_info(f"To predict new rows: {command('predict', *run, *files)}")

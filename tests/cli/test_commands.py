@@ -7,29 +7,18 @@ import pytest
 import torch
 
 import gapa_lightning as gl
-from gapa_lightning.cli import main
 from gapa_lightning.datamodules import ToyDataModule
 from gapa_lightning.metrics import NLL
 from tests.support import Regressor, assert_same_prediction, mlp, needs_recent_lightning
 from tests.tables import houses, saved
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 SMALL = ["--model.width", "8", "--model.steps", "40", "--trainer.accelerator", "cpu"]
 
 
 class OneInput(Regressor):
     def __init__(self, width: int = 4):
         super().__init__(mlp(inputs=1, width=width))
-
-
-@pytest.fixture
-def gapa(monkeypatch):
-    def run(*args):
-        monkeypatch.setattr(sys, "argv", ["gapa", *map(str, args)])
-        monkeypatch.setattr(sys, "path", sys.path[:])
-        main()
-
-    return run
 
 
 def checkpoint(version):
@@ -54,7 +43,7 @@ def test_a_model_option_that_the_checkpoint_overrules_gets_a_warning(gapa, recwa
 def test_lightnings_warnings_about_our_own_modules_are_left_out(gapa, recwarn):
     gapa("fit", "--model", "BackboneModule", *SMALL, "--data", "ToyDataModule")
     options = ["--model.backbone_checkpoint", checkpoint(0), "--model.steps", 2]
-    gapa("fit", "--model", "GAPAModule", *options, "--data", "ToyDataModule")
+    gapa("fit", "--model", "GAPAModule", *options, "--data", "ToyDataModule", "--lightning_output")
     messages = [str(warning.message) for warning in recwarn]
     assert any("logging interval" in message for message in messages)
     assert [message for message in messages if "overridden" in message or "max_epochs" in message] == []

@@ -1,0 +1,71 @@
+"""The `gapa` command, and `train.py`."""
+
+import os
+import sys
+import warnings
+from contextlib import nullcontext
+from typing import Any
+
+from gapa_lightning.cli.commands import CLI, SaveConfigOfFit, run_config, split_options
+from gapa_lightning.cli.console import LOUD, command, without_lightnings_advice
+from gapa_lightning.cli.recalibration import RecalibratingCLI, RecalibratingTrainer
+from gapa_lightning.compat.config import CONFIG_HEADER, for_this_version
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.storage.formats import VERSIONS, upgraded_config
+from gapa_lightning.tables.problems import TableError
+
+__all__ = ["CLI", "SaveConfigOfFit", "main"]
+
+# Lightning's own use of torch, which no user can act on.
+NOT_FOR_USERS = r"`isinstance\(treespec, LeafSpec\)` is deprecated"
+
+
+def _with_run_config(args: list[str]) -> list[str]:
+    """`--ckpt_path RUN/checkpoints/FILE` with no model named stands for `--config RUN/config.yaml` too."""
+    words = split_options(args)
+    if "--ckpt_path" not in words[:-1] or {"--config", "-c", "--model"} & set(words):
+        return args
+    config = run_config(words[words.index("--ckpt_path") + 1])
+    return [args[0], "--config", str(config), *args[1:]] if config else args
+
+
+def _one_line(message: Warning | str, *_: Any, **__: Any) -> str:
+    return f"gapa: warning: {message}\n"
+
+
+def _explained(error: GAPAError, typed: list[str]) -> str:
+    """A table's problems end with the command that was typed, and the options that settle them."""
+    if not isinstance(error, TableError) or not error.settings:
+        return " ".join([str(error), *getattr(error, "__notes__", [])])
+    options = [word for name, value in error.settings.items() for word in (f"--data.{name}", value)]
+    return f"{error.findings}\n{error.proposal}, run:\n{command(*typed, *options)}"
+
+
+def main() -> None:
+    # As with `python train.py`, a class path may name the user's own modules in the working folder.
+    sys.path.append(os.getcwd())
+    header = [f"{CONFIG_HEADER} {VERSIONS['config']}"]
+    # The file and source line of a warning tell nothing to someone who wrote no code.
+    usual_format, warnings.formatwarning = warnings.formatwarning, _one_line
+    warnings.filterwarnings("ignore", NOT_FOR_USERS)
+    typed = sys.argv[1:]
+    try:
+        sys.argv[1:] = for_this_version(_with_run_config(typed), upgraded_config)
+        with nullcontext() if LOUD in typed else without_lightnings_advice():
+            RecalibratingCLI(
+                typed=typed,
+                trainer_class=RecalibratingTrainer,
+                save_config_callback=SaveConfigOfFit,
+                parser_kwargs={"fit": {"dump_header": header}},
+                seed_everything_default=0,
+            )
+    except ValueError as error:
+        # The parser wraps what a constructor raises.
+        cause: BaseException | None = error
+        while cause is not None and not isinstance(cause, GAPAError):
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        sys.exit(f"gapa: error: {_explained(cause, typed)}")
+    finally:
+        warnings.formatwarning = usual_format
