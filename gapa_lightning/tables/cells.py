@@ -139,7 +139,9 @@ def unit_counts(text: pa.ChunkedArray) -> pd.Series:
         text, rf"^(?:-?(?P<sign>[$€£¥₹]) ?{number}|{number}(?P<unit>[^-+\d.,:][^\d]*[23]?))$"
     )
     units = pc.binary_join_element_wise(pc.struct_field(found, "sign"), pc.struct_field(found, "unit"), "")
-    return pc.utf8_trim_whitespace(units).to_pandas().loc[lambda unit: unit != ""].value_counts()
+    counts = pc.utf8_trim_whitespace(units).to_pandas().value_counts()
+    # The 2 of "m2" is no unit by itself.
+    return counts.drop(["", "2", "3"], errors="ignore")
 
 
 def numbers(text: pa.ChunkedArray, unit: str = "") -> Readings:

@@ -19,7 +19,7 @@ from gapa_lightning.storage.files import StrPath
 from gapa_lightning.tables.columns import Column
 from gapa_lightning.tables.header import HEAD_ROWS, Header, Row, check_distinct, find_separator
 from gapa_lightning.tables.options import TableOptions, absent_columns, has_role, name_key
-from gapa_lightning.tables.problems import Problem, TableError, report
+from gapa_lightning.tables.problems import TableError, TableProblem, report
 from gapa_lightning.tables.workbook import read_sheet, typed
 
 CHUNK_CELLS = 2**18
@@ -99,7 +99,7 @@ class TableFile:
             )
             likely = "utf-16" if b"\0" in getattr(error, "object", b"") else "cp1252"
             settings = {} if self.options.encoding else {"encoding": likely}
-            raise TableError([Problem(text, settings)], self.options) from error
+            raise TableError([TableProblem(text, settings)], self.options) from error
         except (OSError, pa.ArrowException, csv.Error) as error:
             cause = " ".join(str(error).split())
             raise GAPAError(f"{self.name} cannot be read ({cause}). Save or copy it again.") from error

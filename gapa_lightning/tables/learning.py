@@ -13,7 +13,7 @@ from gapa_lightning.tables.encoding import Encoding
 from gapa_lightning.tables.files import Chunk
 from gapa_lightning.tables.notation import Notation
 from gapa_lightning.tables.options import TableOptions, absent_columns, has_role, listed, name_key, quoted
-from gapa_lightning.tables.problems import ROLES, Problem, TableError, report
+from gapa_lightning.tables.problems import ROLES, TableError, TableProblem, report
 
 # A value is extreme this many times the width of the central 98% beyond it.
 FENCE = 10
@@ -101,7 +101,7 @@ def _with_task(target: Column, chunk: Chunk, parsed: Parsed, options: TableOptio
                 "regression or classification."
             )
             likely = "regression" if len(distinct) > 2 else "classification"
-            raise TableError([Problem(text, {"task": likely})], options)
+            raise TableError([TableProblem(text, {"task": likely})], options)
     if target.kind == "category" and len(options.targets) > 1:
         raise GAPAError(
             f"The target {quoted(target.name)} holds classes, and several targets must all be numbers. "

@@ -11,7 +11,7 @@ from gapa_lightning.tables import cells, kinds
 from gapa_lightning.tables.columns import Column, Parsed
 from gapa_lightning.tables.files import Chunk, TableFile
 from gapa_lightning.tables.options import has_role, listed, quoted, which_rows
-from gapa_lightning.tables.problems import Problem, TableError
+from gapa_lightning.tables.problems import TableError, TableProblem
 
 # For each kind of column: the option, and its values in the order of the two readings.
 CHOICES: dict[str, tuple[str, tuple[Any, Any]]] = {
@@ -34,7 +34,7 @@ class Notation:
 
     def __init__(self, file: TableFile, missing: cells.Markers, habits: dict[str, Any] | None = None) -> None:
         self.file, self.missing, self.habits = file, missing, habits or {}
-        self.problems: list[Problem] = []
+        self.problems: list[TableProblem] = []
         self.settled = {option: getattr(file.options, option) for option, _ in CHOICES.values()}
 
     def read(self, chunk: Chunk, columns: Sequence[Column]) -> Parsed:
@@ -113,7 +113,7 @@ class Notation:
         likely = choices[int(kind == "number" and "," in cell and self.file.separator != ",")]
         likely = choices[witnesses.argmax()] if kind == "date" else likely
         self.problems.append(
-            Problem(f"{self._place(chunk, name, index)}, which may have {doubt}.", {option: likely})
+            TableProblem(f"{self._place(chunk, name, index)}, which may have {doubt}.", {option: likely})
         )
         return likely
 
@@ -121,7 +121,9 @@ class Notation:
         cell = quoted(chunk.column(name)[index].as_py())
         return f"In {self.file.name}, row {chunk.rows[index]} of the column {quoted(name)} holds {cell}"
 
-    def _strays(self, chunk: Chunk, name: str, kind: str, stray: np.ndarray, other: np.ndarray) -> Problem:
+    def _strays(
+        self, chunk: Chunk, name: str, kind: str, stray: np.ndarray, other: np.ndarray
+    ) -> TableProblem:
         index, option = int(stray.argmax()), CHOICES[kind][0]
         place, text = self._place(chunk, name, index), cells.cleaned(chunk.column(name), self.missing)
         more = f" The same goes for {which_rows(chunk.rows[stray][1:])}." if stray.sum() > 1 else ""
@@ -129,24 +131,27 @@ class Notation:
         is_free = not self.habits and not has_role(name, self.file.options.targets)
         ignore, or_ignore = ({"ignore": [name]}, ", or name the column in `ignore`") if is_free else ({}, "")
         if abs(other[index]) <= LARGEST:
-            return Problem(
+            return TableProblem(
                 f"{place}, but the file is read with {option}={self.settled[option]!r}.{more} Write all its "
                 f"{kind}s one way, or set `{option}`{or_ignore}.",
                 ignore,
             )
         words = text.filter(stray)
-        if kind == "number" and len(cells.unit_counts(words)) and (units := kinds.mixed_units(text)):
+        have_units = kind == "number" and 2 * cells.unit_counts(words).sum() >= len(words)
+        if have_units and (units := kinds.mixed_units(text)):
             cause = f"{place}, and the column mixes units: it has {units}. Convert them to one unit"
         else:
             cause = f"{place}, which is not a {kind} like the column's others.{more} Correct such cells"
-            if len(words.unique()) <= MOST_MARKERS and not (np.abs(other[stray]) <= LARGEST).any():
+            # `missing` applies to every column, so a number in it would blank real values elsewhere.
+            are_words = not (np.abs([other[stray], *cells.numbers(words)]) <= LARGEST).any()
+            if are_words and len(words.unique()) <= MOST_MARKERS:
                 written = cells.as_text(chunk.column(name)).filter(stray)
                 markers = pc.utf8_trim_whitespace(written).unique().to_pylist()
                 labels = " If it holds labels, name the column in `categorical`." * is_free
-                return Problem(
+                return TableProblem(
                     f"{cause}, or list {listed(markers)} in `missing` to read that as no value.{labels}",
                     {"missing": markers},
                 )
         if is_free and kinds.has_few_labels(text):
-            return Problem(f"{cause}, or name the column in `categorical`.", {"categorical": [name]})
-        return Problem(f"{cause}{or_ignore}.", ignore)
+            return TableProblem(f"{cause}, or name the column in `categorical`.", {"categorical": [name]})
+        return TableProblem(f"{cause}{or_ignore}.", ignore)

@@ -16,7 +16,7 @@ MOST_READS = 12
 
 
 @dataclass(frozen=True)
-class Problem:
+class TableProblem:
     """A cause and its remedy.
 
     Attributes:
@@ -32,7 +32,7 @@ class Problem:
 class TableError(GAPAError):
     """`findings` is the message without its last sentence, which gives the `settings` as arguments."""
 
-    def __init__(self, problems: Sequence[Problem], options: TableOptions) -> None:
+    def __init__(self, problems: Sequence[TableProblem], options: TableOptions) -> None:
         self.problems, self.options = problems, options
         settled = vars(_settled(options, problems))
         self.settings = {name: value for name, value in settled.items() if value != getattr(options, name)}
@@ -61,12 +61,12 @@ class TableError(GAPAError):
 def report(check: str, text: str, options: TableOptions) -> None:
     """Raise a problem that no option settles, unless it is known and the search has moved on."""
     if check not in options.failed_checks:
-        raise TableError([Problem(text, check=check)], options)
+        raise TableError([TableProblem(text, check=check)], options)
 
 
 def with_all_problems(read: Callable[[TableOptions], T], options: TableOptions) -> T:
     """One problem can hide the next, so a failed read is tried again with the options that it proposed."""
-    found: list[Problem] = []
+    found: list[TableProblem] = []
     tried = options
     for _ in range(MOST_READS):
         try:
@@ -74,7 +74,7 @@ def with_all_problems(read: Callable[[TableOptions], T], options: TableOptions) 
         except GAPAError as error:
             if not found and not isinstance(error, TableError):
                 raise
-            new = error.problems if isinstance(error, TableError) else [Problem(str(error))]
+            new = error.problems if isinstance(error, TableError) else [TableProblem(str(error))]
             found += [problem for problem in new if problem not in found]
         if not found:
             return result
@@ -85,7 +85,7 @@ def with_all_problems(read: Callable[[TableOptions], T], options: TableOptions) 
     raise TableError(found, options)
 
 
-def _settled(options: TableOptions, problems: Sequence[Problem]) -> TableOptions:
+def _settled(options: TableOptions, problems: Sequence[TableProblem]) -> TableOptions:
     values = dict(vars(options))
     for name, value in (setting for problem in problems for setting in problem.settings.items()):
         # A column has one role, so it leaves its earlier one.

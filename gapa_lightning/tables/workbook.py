@@ -11,7 +11,7 @@ import pyarrow as pa
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.tables.header import HEAD_ROWS, Header, Row, is_filled
 from gapa_lightning.tables.options import TableOptions, listed
-from gapa_lightning.tables.problems import Problem, TableError
+from gapa_lightning.tables.problems import TableError, TableProblem
 
 MAX_BYTES = 4 * 2**30
 
@@ -41,7 +41,7 @@ def read_sheet(path: Path, options: TableOptions, wanted: Sequence[str], notes: 
         rivals = [other for other, header in headers.items() if header.matches == headers[title].matches]
         if len(rivals) > 1 and headers[title].matches:
             text = f"In {path}, the sheets {listed(rivals)} all have the columns. Set `sheet`."
-            raise TableError([Problem(text, {"sheet": title})], options)
+            raise TableError([TableProblem(text, {"sheet": title})], options)
         if len(sheets) > 1:
             notes.append(f"The table is on the sheet {title!r}.")
         return list(_rows(sheets[title]))

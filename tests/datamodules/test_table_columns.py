@@ -166,3 +166,13 @@ def test_a_later_file_is_offered_no_change_of_a_columns_role():
     with pytest.raises(GAPAError, match="mixes units") as caught:
         data.test_dataloader()
     assert "ignore" not in str(caught.value) and "categorical" not in str(caught.value)
+
+
+def test_a_number_among_dates_is_not_proposed_as_missing_since_other_columns_hold_it_too():
+    with pytest.raises(GAPAError, match=r"row 9 of the column 'sold' holds '3'.* pass ignore=\['sold'\]\.$"):
+        read(saved(changed("sold", 9, 3)))
+
+
+def test_lists_among_numbers_are_not_taken_for_units():
+    with pytest.raises(GAPAError, match="holds '1, 2', which is not a number"):
+        read(saved(changed("area", 9, "1, 2")))
