@@ -56,7 +56,10 @@ def split_rows(x: Tensor, y: Tensor, *, val: int, test: int, seed: int | None = 
 
 
 class SplitDataModule(EitherDataModule, ABC):
-    """After `setup`, `splits["train"]`, `splits["val"]` and `splits["test"]` are each a pair `(x, y)`."""
+    """After `setup`, `splits["train"]`, `splits["val"]` and `splits["test"]` are each a pair `(x, y)`.
+
+    `feature_names` has a name for each entry of a flattened row of `x`.
+    """
 
     def __init__(self, *, batch_size: int) -> None:
         super().__init__()

@@ -5,6 +5,7 @@ import math
 import struct
 import zlib
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -56,6 +57,9 @@ class MNISTDataModule(SplitDataModule):
         "ec29112dd5afa0611ce80d1b7f02629c",
     )
     val_size = 5000
+    feature_names: ClassVar[list[str]] = [
+        f"pixel {row},{column}" for row in range(28) for column in range(28)
+    ]
 
     def __init__(
         self,

@@ -1,5 +1,7 @@
 """A noisy curve with a gap in its inputs, to see what error bars do where there is no data."""
 
+from typing import ClassVar
+
 import torch
 
 from gapa_lightning.datamodules.base import SplitDataModule, Splits, split_rows
@@ -23,6 +25,7 @@ class ToyDataModule(SplitDataModule):
 
     bounds = (-3.0, 3.0)
     gap = (-1.0, 1.0)
+    feature_names: ClassVar[list[str]] = ["x"]
 
     def __init__(self, *, seed: int = 0, batch_size: int = 256) -> None:
         super().__init__(batch_size=batch_size)

@@ -1,5 +1,7 @@
 """Release years of songs: YearPredictionMSD, from the Million Song Dataset."""
 
+from typing import ClassVar
+
 from gapa_lightning.datamodules.base import FileDataModule, Splits, split_rows
 from gapa_lightning.datamodules.columns import finite_numbers, read_table, to_tensors
 from gapa_lightning.datamodules.download import Source
@@ -29,6 +31,9 @@ class YearDataModule(FileDataModule):
         "https://archive.ics.uci.edu/static/public/203/yearpredictionmsd.zip",
         "06f801af323bb7798e800583acce4ea1ed2697ac12c23f4424aea0a7a3d09e11",
     )
+    feature_names: ClassVar[list[str]] = [
+        f"timbre {kind} {n + 1}" for kind, count in (("mean", 12), ("covariance", 78)) for n in range(count)
+    ]
     sizes = (400_000, 63_715, 51_630)
     _sample_name, _alternative = "year/YearPredictionMSD_sample.txt", "year/YearPredictionMSD.txt"
 

@@ -38,6 +38,7 @@ def test_images_are_floats_and_the_last_are_for_validation(folder, tmp_path):
     data = FashionMNISTDataModule(data_dir=tmp_path)
     x, y = next(iter(data.test_dataloader()))
     assert (x.shape, x.dtype, y.tolist(), y.dtype) == ((2, 1, 28, 28), torch.float32, [1, 2], torch.int64)
+    assert (len(data.feature_names), data.feature_names[30]) == (784, "pixel 1,2")
     assert numbers(data.splits["train"]) == [*range(23)] and numbers(data.splits["val"]) == [*range(23, 28)]
 
 

@@ -32,6 +32,7 @@ AIRLINE = """\
 def splits(data):
     data.prepare_data()
     data.setup("fit")
+    assert len(set(data.feature_names)) == data.splits["train"][0].shape[1]
     return data.splits
 
 
