@@ -9,7 +9,7 @@ import torch
 import gapa_lightning as gl
 from gapa_lightning.datamodules import TableDataModule
 from tests.support import SAFELY, trainer
-from tests.tables import all_rows, fitted, houses, network, read, saved
+from tests.tables import all_rows, fitted, houses, network, read, saved, written
 
 STORED = Path(__file__).parent.parent / "formats" / "table_v1.ckpt"
 
@@ -89,6 +89,23 @@ def test_an_encoding_of_version_1():
     assert own.flags.to_pylist() == ["", "missing area; unseen category in town"]
     prices = pd.read_csv(STORED.with_suffix(".csv"))["price"]
     assert all_rows(data)[1][80:, 0].tolist() == pytest.approx(prices[80:].tolist())
+
+
+def test_an_encoding_of_version_2():
+    stored, path = STORED.with_stem("table_v2"), written("area,trip\n-2e2,90 min\n50,2h\n")
+    data = TableDataModule.load_from_checkpoint(
+        stored, path=stored.with_suffix(".csv"), missing=None, predict_path=path, weights_only=True
+    )
+    assert data.feature_names == ["area", "area missing", "trip"]
+    x, _ = next(iter(data.predict_dataloader()))
+    torch.testing.assert_close(x, torch.tensor([[97.7, 1, 5400], [50, 0, 7200]]))
+    assert all_rows(data)[0][:2, 2].tolist() == [4 * 3600, 130 * 60]
+
+
+def test_an_encoding_of_version_1_matches_a_number_in_missing_as_it_is_spelt():
+    path = written("town,area,sold\nOslo,-200,2022-05-05\nOslo,-200.0,2022-05-05\n")
+    data = TableDataModule.load_from_checkpoint(STORED, missing=[-200], predict_path=path, weights_only=True)
+    assert next(iter(data.predict_dataloader()))[0][:, 0].tolist() == pytest.approx([125.15, -200])
 
 
 def test_a_newer_encoding_is_refused():

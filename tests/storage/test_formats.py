@@ -11,6 +11,7 @@ import torch
 
 import gapa_lightning as gl
 from gapa_lightning.cli import main
+from tests.storage.release import command
 from tests.support import mlp
 
 FORMATS = Path(__file__).parents[1] / "formats"
@@ -51,6 +52,22 @@ def test_a_config_of_version_1(monkeypatch):
     main()
     scores = pd.read_csv("lightning_logs/version_0/metrics.csv")
     assert scores["test_nll"].item() == pytest.approx(EXPECTED["test_nll"], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("stored", "kind"), [("2e4d4a9/run/config.yaml", "category"), ("config_v2.yaml", "number")]
+)
+def test_a_config_fits_a_table_by_the_rules_of_its_version(stored, kind):
+    options = ["--data.path", FORMATS / "table_v2.csv", "--trainer.callbacks", "[]", "--model.steps", 1]
+    command("fit", "--config", FORMATS / stored, *options)
+    (path,) = Path("lightning_logs/version_0/checkpoints").iterdir()
+    assert torch.load(path)["TableDataModule"]["encoding"]["inputs"][1]["kind"] == kind
+
+
+def test_a_newer_config_is_refused():
+    Path("config.yaml").write_text((FORMATS / "config_v2.yaml").read_text().replace("version 2", "version 3"))
+    with pytest.raises(SystemExit, match=r"config\.yaml has format version 3"):
+        command("fit", "--config", "config.yaml")
 
 
 def test_a_laplace_checkpoint_of_version_1():
