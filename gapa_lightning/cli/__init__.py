@@ -16,6 +16,7 @@ from gapa_lightning.tables.problems import TableError
 
 __all__ = ["CLI", "SaveConfigOfFit", "main"]
 
+CONFIG_VERSION = VERSIONS["config"]
 # Lightning's own use of torch, which no user can act on.
 NOT_FOR_USERS = r"`isinstance\(treespec, LeafSpec\)` is deprecated"
 
@@ -44,7 +45,7 @@ def _explained(error: GAPAError, typed: list[str]) -> str:
 def main() -> None:
     # As with `python train.py`, a class path may name the user's own modules in the working folder.
     sys.path.append(os.getcwd())
-    header = [f"{CONFIG_HEADER} {VERSIONS['config']}"]
+    header = [f"{CONFIG_HEADER} {CONFIG_VERSION}"]
     # The file and source line of a warning tell nothing to someone who wrote no code.
     usual_format, warnings.formatwarning = warnings.formatwarning, _one_line
     warnings.filterwarnings("ignore", NOT_FOR_USERS)

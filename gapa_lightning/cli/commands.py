@@ -28,6 +28,8 @@ NOT_FOR_OUR_MODULES = (
     "You have overridden `.*` in `LightningModule` but have passed in a `LightningDataModule`",
     "`max_epochs` was not set",
 )
+# Each command has a new log folder, which matters only to one that writes checkpoints.
+ONLY_FOR_FITS = "The dirpath has changed"
 RUN_OPTIONS = {"--config", "-c", "--ckpt_path", "--calibration"}
 
 
@@ -111,6 +113,8 @@ class CLI(LightningCLI):
             by_default = has_error_bars(callbacks, self.model) and ReportWriter not in kinds
             callbacks += [ReportWriter(options["report"])] if options["report"] or by_default else []
         if not self._loud:
+            if self.subcommand != "fit":
+                warnings.filterwarnings("ignore", ONLY_FOR_FITS)
             # Lightning's defaults are None, so the user's own choice shows.
             own = options["trainer"]
             kwargs.setdefault("enable_model_summary", bool(own.get("enable_model_summary")))
