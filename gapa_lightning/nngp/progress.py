@@ -20,12 +20,12 @@ TRIAL_WORK, TRIAL_ROWS = 1e7, 1024
 
 
 def progress_bar(doing: str, total: float, shown: bool) -> tqdm:
-    """It appears only once the work has taken some seconds."""
+    """It appears only once the work has taken some seconds, and never in a log file."""
     layout = "{l_bar}{bar}| {elapsed}<{remaining}"
     # The margin is for the rounding of a sum of shares.
     total = 1.001 * max(total, 1)
     return tqdm(
-        None, f"NNGP: {doing}", total, False, bar_format=layout, delay=DELAY_SECONDS, disable=not shown
+        None, f"NNGP: {doing}", total, False, bar_format=layout, delay=DELAY_SECONDS, disable=None if shown else True
     )
 
 
