@@ -25,7 +25,13 @@ def progress_bar(doing: str, total: float, shown: bool) -> tqdm:
     # The margin is for the rounding of a sum of shares.
     total = 1.001 * max(total, 1)
     return tqdm(
-        None, f"NNGP: {doing}", total, False, bar_format=layout, delay=DELAY_SECONDS, disable=None if shown else True
+        None,
+        f"NNGP: {doing}",
+        total,
+        False,
+        bar_format=layout,
+        delay=DELAY_SECONDS,
+        disable=None if shown else True,
     )
 
 

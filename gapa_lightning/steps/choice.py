@@ -1,5 +1,6 @@
 """Deciding how a model is called and where its targets come from: by its steps, or by its batches' form."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -58,16 +59,20 @@ class _Choice:
         readings = list(self._readings())
         if len(readings) == 1 and self.doubt is None:
             return self._checked(readings[0])
-        usable, errors = [], []
+        scored, errors = [], []
         for reading in readings:
             try:
                 network = self._checked(reading).bound(self.base)
                 val = self.val.using(Splitter(network, reading.task, self.trainer).validation)
                 layout = inspect_model(network, val, reading.task).layout
                 self._check_classes(reading, layout)
-                usable.append((_skill(network, layout, val) if trained else 0, reading))
+                skill, count = _skill(network, layout, val) if trained else (0.0, 0)
+                scored.append((skill, count, reading))
             except Exception as error:
                 errors.append(error)
+        # What a step masks may be training rows, as in a graph. Reading those too would look more skilful.
+        most = min((count for _, count, reading in scored if not reading.complete), default=math.inf)
+        usable = [(skill, reading) for skill, count, reading in scored if count <= most]
         if not usable:
             raise (
                 errors[0]
@@ -168,7 +173,8 @@ def _recorded(model: nn.Module, sandbox: Sandbox, step: str, batches: list[RawBa
         return [sandbox.run(step, batch) for batch in batches]
 
 
-def _skill(network: BoundCall, layout: OutputLayout, val: Reader) -> float:
+def _skill(network: BoundCall, layout: OutputLayout, val: Reader) -> tuple[float, int]:
+    """With the number of labelled rows."""
     parts, values = [], 0
     with borrowed(network.model):
         for batch in val.batches(SCORED_ROWS):
@@ -181,4 +187,4 @@ def _skill(network: BoundCall, layout: OutputLayout, val: Reader) -> float:
                 break
     output, target = (torch.cat(column) for column in zip(*parts, strict=True))
     skill = layout.task.skill(ValidationRows(output, target, output, torch.arange(len(output))))[0]
-    return skill if skill == skill else -torch.inf
+    return skill if skill == skill else -math.inf, len(output)

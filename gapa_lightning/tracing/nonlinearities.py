@@ -4,6 +4,7 @@ It does where it is the first nonlinear step after a layer and no usual activati
 functions also make up hand-written norms and attention, whose results do not go on to the next layer.
 """
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +34,7 @@ class Nonlinearities:
     def __init__(self) -> None:
         self.lineages: dict[int, _Lineage] = {}
         self.reaching: set[SiteKey] = set()
+        self._sources = itertools.count()
 
     def operand(self, name: str, args: Any) -> int | None:
         """Which argument this call would activate. None if it is no activation."""
@@ -50,10 +52,12 @@ class Nonlinearities:
 
     def after_layer(self, args: Any, result: Tensor) -> None:
         self.reaching.update(key for lineage in self._of(args) for key in lineage.keys)
-        self.lineages[id(result)] = _Lineage(result, len(self.lineages), False, frozenset())
+        self.lineages[id(result)] = _Lineage(result, next(self._sources), False, frozenset())
 
     def after(self, name: str, args: Any, result: Any, key: SiteKey | None, usual: bool) -> None:
         """Any other call, which was recorded as the candidate `key` or is a `usual` activation."""
+        # As in `count.expand_as(h)`, which takes only a shape or a type from `h`.
+        args = args[:1] if name.endswith("_as") or name == "to" else args
         if not isinstance(result, Tensor) or not (operands := self._of(args)):
             return
         if name.endswith("_like") or name.startswith("new_"):
@@ -67,7 +71,7 @@ class Nonlinearities:
         same = len({lineage.source for lineage in operands}) == 1
         keys = {key} if key else set() if usual else {key for lineage in operands for key in lineage.keys}
         activated = usual or key is not None or (same and any(lineage.activated for lineage in operands))
-        source = operands[0].source if same else len(self.lineages)
+        source = operands[0].source if same else next(self._sources)
         self.lineages[id(result)] = _Lineage(result, source, activated, frozenset(keys))
 
     def _of(self, args: Any) -> list[_Lineage]:

@@ -130,6 +130,43 @@ def test_the_masks_of_the_steps_say_which_nodes_train_and_which_calibrate():
     assert gapa(x).novelty[501:599].min() > 0.99
 
 
+def test_training_nodes_stay_out_of_the_calibration_however_well_they_are_predicted():
+    class Masked(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = mlp()
+
+        def forward(self, x):
+            return self.net(x)
+
+        def training_step(self, batch):
+            return F.mse_loss(self(batch[0])[:600], batch[1][:600])
+
+        def validation_step(self, batch):
+            self.log("val_loss", F.mse_loss(self(batch[0])[600:], batch[1][600:]))
+
+    module, x = Masked(), torch.randn(1000, 3)
+    y = module(x).detach()
+    noise = y.std().item()
+    y[600:] += noise * torch.randn(400, 1)
+    assert gl.fit(module, [(x, y)], [(x, y)])(x).std.median() == pytest.approx(noise, rel=0.15)
+
+
+@pytest.mark.parametrize("like", ["expand_as", "type_as", "to"])
+def test_dividing_by_a_count_is_no_site(like):
+    class Mean(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.out = nn.Linear(3, 5), nn.Linear(5, 5), nn.Linear(5, 2)
+
+        def forward(self, x, tap=lambda h, a: a):
+            total = self.b(tap(hidden := self.a(x), hidden.tanh()))
+            return self.out(total / getattr(torch.full((len(x), 5), 3.0), like)(total))
+
+    model = Mean().double()
+    assert [site.function for site in gl.fit(model, *loaders(model))._fitted.posterior.plan.sites] == ["tanh"]
+
+
 # Each gives the pre-activation and the activation of its site, and what follows from those.
 NONLINEARITIES = {
     "sine": lambda h, tap: tap(30 * h, torch.sin(30 * h)),
