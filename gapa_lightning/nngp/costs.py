@@ -8,12 +8,15 @@ from gapa_lightning.nngp.cholesky import STRIP, strips
 # Rows that are predicted together: at least the first number, and as many more as make the matrix products
 # quicker while their kernel on one rank stays within `CHUNK_VALUES`.
 CHUNK, WIDEST, CHUNK_VALUES = 1024, 4096, 2**25
+# The float64 values in a cache line. Matrix products are quicker where rows start on one.
+LINE = 8
 
 
 def chunks(new: int, rows: int, ranks: int) -> list[slice]:
     """Even parts of `new` rows, for a GP on `rows`."""
     count = max(1, math.ceil(new / _widest(rows, ranks)))
-    return [slice(new * part // count, new * (part + 1) // count) for part in range(count) if new]
+    width = LINE * max(1, math.ceil(new / count / LINE))
+    return [slice(start, min(start + width, new)) for start in range(0, new, width)]
 
 
 def _widest(rows: int, ranks: int) -> int:

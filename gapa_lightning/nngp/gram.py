@@ -6,11 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gapa_lightning.nngp.angle_table import CELLS, AngleTable
 from gapa_lightning.nngp.convolution import ConvNetwork
+from gapa_lightning.nngp.costs import LINE
 from gapa_lightning.nngp.network import SAME, Diagonal, Network
 
 # A CPU's tile and its temporaries stay in cache. A GPU needs more work for each launch.
@@ -84,7 +86,9 @@ class DenseGram(Gram):
     def __call__(
         self, first: PreparedRows, second: PreparedRows, lower: bool = False, advance: Advance = _silent
     ) -> Tensor:
-        matrix = (first.x / first.x.shape[1]) @ second.x.T
+        matrix = torch.mm(
+            first.x / first.x.shape[1], second.x.T, out=_empty(len(first), len(second), first.x)
+        )
         height, width = CPU_TILE if matrix.is_cpu else GPU_TILE
         for down in _cuts(len(first), height):
             for across in _cuts(len(second) - (len(first) - down.stop if lower else 0), width):
@@ -133,6 +137,14 @@ class ConvGram(Gram):
 
 def gram_of(network: Network, x: Tensor) -> Gram:
     return ConvGram(network, x) if isinstance(network, ConvNetwork) else DenseGram(network, x)
+
+
+def _empty(rows: int, columns: int, like: Tensor) -> Tensor:
+    if not like.is_cpu:
+        return like.new_empty(rows, columns)
+    # Unlike torch, numpy asks Linux for huge pages, which are much quicker to fill and to walk.
+    flat = torch.from_numpy(np.empty(rows * columns + LINE))
+    return flat[-flat.data_ptr() // flat.itemsize % LINE :][: rows * columns].view(rows, columns)
 
 
 def _cuts(stop: int, size: int, start: int = 0) -> list[slice]:
