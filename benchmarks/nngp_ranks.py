@@ -39,24 +39,26 @@ def one_rank(rank, ranks, size, folder):
     (x, y), new, gp = *torch.load(f"{folder}/data.pt"), published_gp(10_000)
     gp.sharded, gp.progress = True, False
     # The first call loads what the others need.
-    gp.fit(x[:: size // 200], y[:: size // 200])(new)
+    gp.fit(x[:: size // 200], y[:: size // 200])(new[:100])
     with FlopCounterMode(display=False, custom_mapping=SOLVERS) as counter:
         dist.barrier()
         traffic = -loopback_bytes()
         gp.fit(x, y)
         traffic += loopback_bytes()
     gp._predictor = None
-    prediction, _, memory = measured(lambda: gp.fit(x, y)(new))
+    prediction, _, memory = measured(lambda: gp.fit(x, y)(new[: len(new) // ranks]))
     figures = torch.tensor([memory * 2**20, counter.get_total_flops(), traffic], dtype=torch.float64)
     dist.all_reduce(figures, dist.ReduceOp.MAX)
     if rank == 0:
-        torch.save((figures.tolist(), prediction.mean, prediction.variance), f"{folder}/result.pt")
+        torch.save(
+            (figures.tolist(), prediction.mean[:100], prediction.variance[:100]), f"{folder}/result.pt"
+        )
     dist.destroy_process_group()
 
 
 def compare(size, devices, folder):
     splits, first = mnist(size).splits, None
-    torch.save((splits["train"], splits["test"][0][:1024].clone()), f"{folder}/data.pt")
+    torch.save((splits["train"], splits["test"][0][:4096].clone()), f"{folder}/data.pt")
     print("| Ranks | MiB: counted, measured | Gflop | MB sent | Mean, absolute | Variance, relative |")
     for ranks in devices:
         torch.multiprocessing.spawn(one_rank, (ranks, size, folder), ranks)

@@ -62,9 +62,10 @@ class Factor:
             smallest_pivot: A squared pivot below this share of its diagonal entry is rounding, and fails.
             advance: Is told each further share of the work that is done.
         """
+        transit = self._empty(self.layout[0][0], self.size * (self.ranks.size > 1)).flatten()
         for j, (columns, owner) in enumerate(self.layout):
-            before = slice(0, columns.start)
-            pivot = self.own[j] if j in self.own else self._empty(columns, columns.stop)
+            before, height = slice(0, columns.start), columns.stop - columns.start
+            pivot = self.own[j] if j in self.own else transit[: height * columns.stop].view(height, -1)
             if j in self.own:
                 floor = smallest_pivot * pivot[:, columns].diagonal()
                 block = pivot[:, columns].addmm(pivot[:, before], pivot[:, before].T, alpha=-1)

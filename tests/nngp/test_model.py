@@ -187,7 +187,7 @@ def test_a_fit_that_memory_cannot_hold_is_refused():
 def test_the_factor_is_one_triangle_and_within_the_estimate(monkeypatch):
     monkeypatch.setattr(cholesky, "STRIP", 16)
     held = gl.NNGP(gl.NNGPKernel(), noise_variance=0.1).fit(*curve(320))._fitted.factor.nbytes
-    assert held == 8 * 320 * (320 + 16) / 2 < memory.needed_bytes(320, 3, 1)
+    assert held == 8 * (320 * (320 + 16) / 2 + 20 * costs.LINE) < memory.needed_bytes(320, 3, 1)
 
 
 def test_a_saved_gp_predicts_the_same_and_does_not_hold_the_matrix(tmp_path):
