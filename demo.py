@@ -57,7 +57,8 @@ def main() -> None:
     folder = Path(tempfile.mkdtemp(prefix="demo-", dir="runs"))
     backbone, free = fit_and_test(
         folder / "free",
-        *("--model", "BackboneModule", "--model.steps", "3000", "--trainer.callbacks+=GAPACallback"),
+        *("--model", "BackboneModule", "--model.recipe", "plain", "--model.steps", "3000"),
+        "--trainer.callbacks+=GAPACallback",
     )
     checkpoint, variational = fit_and_test(
         folder / "variational",

@@ -81,7 +81,7 @@ def trained(name, seed=0):
     if not path.is_file():
         seed_everything(seed, verbose=False)
         trainer = quiet_trainer(limit_val_batches=0)
-        trainer.fit(gl.BackboneModule(**recipe), data)
+        trainer.fit(gl.BackboneModule(recipe="plain", **recipe), data)
         trainer.save_checkpoint(path, weights_only=True)
     seed_everything(seed, verbose=False)
     return gl.BackboneModule.load_from_checkpoint(path, map_location="cpu").eval(), data

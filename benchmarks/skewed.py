@@ -51,7 +51,7 @@ def main():
         rows = []
         for seed in range(args.splits):
             seed_everything(seed, verbose=False)
-            data, model = Table(name, seed), gl.BackboneModule(steps=2000)
+            data, model = Table(name, seed), gl.BackboneModule(recipe="plain", steps=2000)
             quiet_trainer(limit_val_batches=0).fit(model, data)
             x, y = data.splits["test"]
             for method, noise in (("free", "gaussian"), ("free", "learned"), ("variational", "learned")):

@@ -56,13 +56,16 @@ def fit(folder: Path) -> None:
     """A small network, so that the table's share of the time shows."""
     write_sales(folder / "small.csv", 5000)
     run = trainer(folder)
-    run.fit(gl.BackboneModule(width=16, steps=200), TableDataModule(folder / "small.csv", target="price"))
+    run.fit(
+        gl.BackboneModule(recipe="plain", width=16, steps=200),
+        TableDataModule(folder / "small.csv", target="price"),
+    )
     run.save_checkpoint(folder / "checkpoints" / "model.ckpt")
 
 
 def measure(job: str, path: Path, folder: Path) -> tuple[float, float]:
     """CPU seconds and peak GiB."""
-    model, checkpoint = gl.BackboneModule(width=16), folder / "checkpoints" / "model.ckpt"
+    model, checkpoint = gl.BackboneModule(recipe="plain", width=16), folder / "checkpoints" / "model.ckpt"
     data = TableDataModule(path, target="price", predict_path=path, test_path=path if job == "test" else None)
     start = time.process_time()
     if job == "read":

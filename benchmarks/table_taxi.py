@@ -24,7 +24,7 @@ def main() -> None:
     path = sample_file("taxi/yellow_tripdata_2018-2020_sample.parquet", None)
     for keep in (False, True):
         seed_everything(0)
-        model = gl.BackboneModule(steps=steps)
+        model = gl.BackboneModule(recipe="plain", steps=steps)
         data = TableDataModule(path, target="total_amount", keep_extremes=keep)
         with tempfile.TemporaryDirectory() as folder:
             callbacks = [gl.GAPACallback(), ReportWriter(f"runs/taxi_keep_extremes_{keep}.html")]

@@ -1,4 +1,4 @@
-"""An MLP to train when the user has no network of their own."""
+"""A network to train when the user has no network of their own."""
 
 import math
 from collections import OrderedDict
@@ -15,31 +15,42 @@ from gapa_lightning.compat.lightning import training_data
 from gapa_lightning.compat.twins import EitherModule
 from gapa_lightning.errors import GAPAError, check_choice, check_positive
 from gapa_lightning.loading.reader import real_rows
+from gapa_lightning.modules.best_epoch import BestEpoch
+from gapa_lightning.modules.folds import TrainingRows, fold_masks
+from gapa_lightning.modules.recipes import (
+    DEFAULT_EPOCHS,
+    DEFAULT_STEPS,
+    PATIENCE,
+    RECIPES,
+    SHRINKAGE,
+    WARM_UP,
+)
 from gapa_lightning.modules.scaling import flat_pair, measure_scaling
+from gapa_lightning.modules.table_network import ColumnEmbedding, TableNetwork
 from gapa_lightning.storage.formats import stamp, upgraded
 from gapa_lightning.trainer.data import flattened
 
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU}
-# The default length of training is whichever is shorter.
-DEFAULT_STEPS = 20_000
-DEFAULT_EPOCHS = 200
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU}
 
 
 class BackboneModule(EitherModule):
-    """An MLP from raw inputs to the target's own units, or to logits where the targets are integers.
+    """A network from raw inputs to the target's own units, or to logits where the targets are integers.
 
     Its sizes and scalers come from the training data, or from the weights that it loads. The layers of
-    `network` are `linear1`, `activation1`, ..., `output`.
+    `network` include `linear1`, `activation1`, ..., `output`.
 
     Args:
+        recipe: "table" is the mean of five small MLPs on embedded columns, at their best epoch. "plain" is
+            one MLP on standardised inputs, as in the GAPA paper. By default "table", but "plain" for
+            images, in a subclass, and with `weight_variance` or `bias_variance`. Loaded weights bring theirs.
         depth: Number of hidden layers.
-        width: Number of neurons in each hidden layer.
-        activation: The activation function of the hidden layers.
-        learning_rate: Adam's learning rate at the first step.
-        weight_decay: Adam's L2 penalty.
+        width: Number of neurons in each hidden layer of each MLP. By default 64, or 200 for "plain".
+        activation: The activation function of the hidden layers. By default "silu", or "tanh" for "plain".
+        learning_rate: The highest learning rate. By default 0.04, or 0.003 for "plain".
+        weight_decay: AdamW's weight decay, by default 0.02. For "plain", Adam's L2 penalty, by default 0.
         schedule: "cosine" decays the learning rate to zero over the run, and "constant" keeps it.
         steps: Number of optimiser steps, where the Trainer has neither `max_steps` nor `max_epochs`. By
-            default 20,000 steps or 200 epochs, whichever is shorter.
+            default 20,000 steps or 200 epochs, whichever is shorter, and fewer if "table" overfits.
         weight_variance: σ_w². Weights start as N(0, σ_w² / inputs), as in the network whose limit is the
             NNGP. By default they start as torch's do.
         bias_variance: σ_b². Biases start as N(0, σ_b²). By default they start as torch's do.
@@ -62,15 +73,23 @@ class BackboneModule(EitherModule):
     input_scale: Tensor
     target_mean: Tensor
     target_scale: Tensor
+    width: int
+    activation: str
+    learning_rate: float
+    weight_decay: float
+    # A pickle from before there were recipes has neither of these.
+    recipe = "plain"
+    _best: BestEpoch | None = None
 
     def __init__(
         self,
         *,
+        recipe: Literal["table", "plain"] | None = None,
         depth: int = 3,
-        width: int = 200,
-        activation: Literal["tanh", "relu", "gelu"] = "tanh",
-        learning_rate: float = 3e-3,
-        weight_decay: float = 0.0,
+        width: int | None = None,
+        activation: Literal["tanh", "relu", "gelu", "silu"] | None = None,
+        learning_rate: float | None = None,
+        weight_decay: float | None = None,
         schedule: Literal["cosine", "constant"] = "cosine",
         steps: int | None = None,
         weight_variance: float | None = None,
@@ -78,7 +97,10 @@ class BackboneModule(EitherModule):
         class_loss: Literal["cross_entropy", "mse"] = "cross_entropy",
     ) -> None:
         super().__init__()
-        check_choice("activation", activation, ACTIVATIONS)
+        if recipe is not None:
+            check_choice("recipe", recipe, RECIPES)
+        if activation is not None:
+            check_choice("activation", activation, ACTIVATIONS)
         check_choice("schedule", schedule, ("cosine", "constant"))
         check_choice("class_loss", class_loss, ("cross_entropy", "mse"))
         check_positive(depth=depth, width=width, steps=steps)
@@ -88,10 +110,16 @@ class BackboneModule(EitherModule):
                 raise GAPAError(f"{name} is {value}. Pass zero or a positive number.")
         self.save_hyperparameters()
         # Not read from hparams: the CLI fills those with the outer module's when this one is an argument.
-        self.depth, self.width, self.activation = depth, width, activation
-        self.learning_rate, self.weight_decay = learning_rate, weight_decay
-        self.schedule, self.steps = schedule, steps
+        given = dict(
+            width=width, activation=activation, learning_rate=learning_rate, weight_decay=weight_decay
+        )
+        self._given = {name: value for name, value in given.items() if value is not None}
+        self._recipe_given = recipe is not None
+        self.depth, self.schedule, self.steps = depth, schedule, steps
         self.weight_variance, self.bias_variance, self.class_loss = weight_variance, bias_variance, class_loss
+        # A subclass may replace `forward` or the hooks on which the table recipe relies.
+        plain = type(self) is not BackboneModule or weight_variance is not None or bias_variance is not None
+        self._follow(recipe or ("plain" if plain else "table"))
         self.network = nn.Sequential()
         for name in ("input_mean", "input_scale", "target_mean", "target_scale"):
             self.register_buffer(name, torch.empty(0))
@@ -118,17 +146,32 @@ class BackboneModule(EitherModule):
             )
         return x.reshape(-1, inputs)
 
-    # Sizes, which only data or weights can tell.
+    # The recipe and the sizes, which only data or weights can tell.
 
-    def _build(self, inputs: int, outputs: int) -> None:
+    def _follow(self, recipe: str) -> None:
+        """Fill in the arguments that were not given. Checkpoints keep them, should a default change."""
+        arguments = RECIPES[recipe] | self._given | {"recipe": recipe}
+        vars(self).update(arguments)
+        self.hparams.update(arguments)
+
+    def _layers(self, inputs: int, outputs: int, embedding: ColumnEmbedding | None) -> nn.Sequential:
+        activation = ACTIVATIONS[self.activation]
+        if embedding is not None:
+            sizes = dict(depth=self.depth, width=self.width, outputs=outputs)
+            return TableNetwork.of(embedding, **sizes, activation=activation, linear=self._linear)
         layers: OrderedDict[str, nn.Module] = OrderedDict()
         for number in range(1, self.depth + 1):
             layers[f"linear{number}"] = self._linear(inputs if number == 1 else self.width, self.width)
-            layers[f"activation{number}"] = ACTIVATIONS[self.activation]()
+            layers[f"activation{number}"] = activation()
         layers["output"] = self._linear(self.width, outputs)
+        return nn.Sequential(layers)
+
+    def _build(self, inputs: int, outputs: int, embedding: ColumnEmbedding | None) -> None:
+        if (recipe := "plain" if embedding is None else "table") != self.recipe:
+            self._follow(recipe)
         # The empty buffers have followed every move and cast of the module.
         like = self.input_mean
-        self.network = nn.Sequential(layers).to(like).train(self.training)
+        self.network = self._layers(inputs, outputs, embedding).to(like).train(self.training)
         self.input_mean, self.input_scale = like.new_zeros(inputs), like.new_ones(inputs)
         self.target_mean, self.target_scale = like.new_zeros(outputs), like.new_ones(outputs)
 
@@ -141,21 +184,36 @@ class BackboneModule(EitherModule):
         return layer
 
     def _build_for(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
-        sizes = [len(state_dict.get(prefix + name, ())) for name in ("input_mean", "target_mean")]
-        if not self.network and all(sizes):
-            self._build(*sizes)
+        inputs, outputs = (len(state_dict.get(prefix + name, ())) for name in ("input_mean", "target_mean"))
+        ramps, own = state_dict.get(prefix + "network.embedding.start"), self._ramps()
+        count = None if ramps is None else len(ramps)
+        # A resumed fit has built its network before the weights come, perhaps by another recipe.
+        differs = count != own and (inputs, outputs) == (len(self.input_mean), len(self.target_mean))
+        if inputs and outputs and (differs or not self.network):
+            self._build(inputs, outputs, None if count is None else ColumnEmbedding(inputs, count))
+
+    def _ramps(self) -> int | None:
+        return len(self.network.embedding.start) if isinstance(self.network, TableNetwork) else None
 
     def setup(self, stage: str) -> None:
         if stage != "fit":
             return
         # The Trainer's public loader does not exist yet, and would hold only this rank's rows.
-        loader = training_data(self.trainer, fresh=True)
+        loader, rows = training_data(self.trainer, fresh=True), TrainingRows()
         # A stream with no length may never end.
-        scaling = measure_scaling(islice(loader, sized_len(loader) or DEFAULT_STEPS))
-        scaling = self.trainer.strategy.broadcast(scaling)
+        batches = islice(loader, sized_len(loader) or DEFAULT_STEPS)
+        cast = self.trainer.precision_plugin.convert_input
+        scaling = measure_scaling(rows.recording(batches, cast) if self.recipe == "table" else batches)
+        embedding = None
+        if not self.network and self.recipe == "table" and (self._recipe_given or not scaling.images):
+            sample = (rows.sample() - scaling.input_mean.float()) / scaling.input_scale.float()
+            embedding = ColumnEmbedding.from_sample(sample)
+        scaling, embedding, self._common = self.trainer.strategy.broadcast(
+            (scaling, embedding, rows.common())
+        )
         # Weights that were trained before only make sense with the scalers that they had then.
         if not self.network:
-            self._build(len(scaling.input_mean), len(scaling.target_mean))
+            self._build(len(scaling.input_mean), len(scaling.target_mean), embedding)
             for name, buffer in self.named_buffers(recurse=False):
                 buffer.copy_(getattr(scaling, name))
         self._plan_steps(scaling.batches)
@@ -181,12 +239,19 @@ class BackboneModule(EitherModule):
     def _plan_steps(self, batches: int) -> None:
         trainer = self.trainer
         self._epoch_steps = math.ceil(batches / trainer.accumulate_grad_batches)
-        if trainer.max_steps == -1 and trainer.max_epochs == -1:
+        unlimited = trainer.max_steps == -1 and trainer.max_epochs == -1
+        self._may_stop = unlimited and self.steps is None
+        if unlimited:
             default = min(DEFAULT_STEPS, DEFAULT_EPOCHS * math.ceil(self._epoch_steps / trainer.world_size))
             trainer.fit_loop.epoch_loop.max_steps = self.steps or default
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self.parameters(), lr=self.learning_rate, weight_decay=self.weight_decay)
+        rate, decay = self.learning_rate, self.weight_decay
+        if self.recipe == "plain":
+            return torch.optim.Adam(self.parameters(), lr=rate, weight_decay=decay)
+        return torch.optim.AdamW(
+            self.parameters(), lr=rate, betas=(0.9, 0.95), weight_decay=decay, foreach=True
+        )
 
     def on_train_start(self) -> None:
         trainer = self.trainer
@@ -195,24 +260,54 @@ class BackboneModule(EitherModule):
             # Lightning cannot count the batches of a stream, but setup has.
             limits.append(self._epoch_steps * (trainer.max_epochs or 0))
         self._total_steps = min(limit for limit in limits if limit > 0)
+        self._first_step, self._left_out = self.global_step, torch.zeros(2, device=self.device)
+        self._best = BestEpoch(self.parameters()) if self.recipe == "table" else None
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self._best is not None:
+            self._best.resume()
+
+    def on_train_end(self) -> None:
+        self._best = None
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # A scheduler would restore the old run's rate on resuming: zero, if a finished run is extended.
         if self.schedule == "cosine":
             decay = (1 + math.cos(math.pi * min(1, self.global_step / self._total_steps))) / 2
+            if self.recipe == "table":
+                decay *= min(1, (self.global_step + 1) / (WARM_UP * self._total_steps + 1))
             optimizer.param_groups[0]["lr"] = self.learning_rate * decay
 
-    def on_train_batch_end(self, *_: Any) -> None:
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         # Lightning skips validation when max_steps falls inside an epoch, but not when asked to stop.
         if self.global_step == self.trainer.max_steps:
             self.trainer.should_stop = True
+        if self._best is not None and isinstance(self.network, TableNetwork):
+            if self.global_step > self._first_step + self._best.steps:
+                self.network.shrink(SHRINKAGE * self.trainer.optimizers[0].param_groups[0]["lr"])
+                self._best.after_step()
+            self._choose_weights(self._best, batch_idx)
+
+    def _choose_weights(self, best: BestEpoch, batch_idx: int) -> None:
+        """Here, since Lightning validates and saves before it calls `on_train_epoch_end`."""
+        trainer = self.trainer
+        if ended := trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches:
+            total, rows = trainer.strategy.reduce(self._left_out, reduce_op="sum").tolist()
+            self._left_out = torch.zeros(2, device=self.device)
+            # A subclass's own training_step scores no rows, and its last epoch is kept.
+            best.after_epoch(total / max(rows, 1))
+            trainer.should_stop |= self._may_stop and best.is_overfitting(PATIENCE * self._total_steps)
+        if ended or trainer.should_stop:
+            best.show()
 
     # Losses and scores.
 
     def _row_scores(self, batch: Any) -> dict[str, Tensor]:
-        """Each score is `(batch,)`. The regression loss is the squared error of the standardised target."""
         x, y = flat_pair(batch)
-        output = self(x)
+        return self._scores(self(x), y)
+
+    def _scores(self, output: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """Each score is `(batch,)`. The regression loss is the squared error of the standardised target."""
         if not y.is_floating_point():
             classes = y.squeeze(1).long()
             if self.class_loss == "mse":
@@ -228,8 +323,20 @@ class BackboneModule(EitherModule):
         error = output - y
         return {"loss": (error / self.target_scale).square().mean(1), "mse": error.detach().square().mean(1)}
 
+    def _member_loss(self, network: TableNetwork, batch: Any) -> Tensor:
+        """Each member learns on its own, and is scored on the training rows that it leaves out."""
+        x, y = flat_pair(batch)
+        outputs = torch.addcmul(self.target_mean, network.members(self._standardised(x)), self.target_scale)
+        losses = self._scores(outputs.flatten(0, 1), y.repeat_interleave(outputs.shape[1], 0))["loss"]
+        trained, scored = (mask.flatten() for mask in fold_masks(x, y, self._common))
+        self._left_out += torch.stack([(losses.detach().float() * scored).sum(), scored.float().sum()])
+        return (losses * trained).sum() / trained.sum()
+
     def training_step(self, batch: Any) -> Tensor:
-        loss = self._row_scores(batch)["loss"].mean()
+        if self._best is not None and self.training and isinstance(self.network, TableNetwork):
+            loss = self._member_loss(self.network, batch)
+        else:
+            loss = self._row_scores(batch)["loss"].mean()
         self.log("train_loss", loss, prog_bar=True)
         return loss
 

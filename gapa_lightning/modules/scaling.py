@@ -19,6 +19,7 @@ class Scaling:
     target_mean: Tensor
     target_scale: Tensor
     batches: int
+    images: bool
 
 
 class _Moments:
@@ -80,9 +81,10 @@ def measure_scaling(loader: Iterable[Any]) -> Scaling:
         batches += 1
     if batches == 0:
         raise GAPAError("The training loader yields no batches. Give it data.")
-    input_scaling = inputs.mean_and_scale("inputs", pooled=sum(size > 1 for size in batch[0].shape[1:]) > 1)
+    images = sum(size > 1 for size in batch[0].shape[1:]) > 1
+    input_scaling = inputs.mean_and_scale("inputs", pooled=images)
     if y.is_floating_point():
-        return Scaling(*input_scaling, *targets.mean_and_scale("targets"), batches)
+        return Scaling(*input_scaling, *targets.mean_and_scale("targets"), batches, images)
     if y.shape[1] != 1 or lowest < 0 or not 0 < highest < targets.rows:
         raise GAPAError(
             f"Integer targets mean classes, but these are {y.shape[1]} a row and run from {lowest} to "
@@ -90,4 +92,4 @@ def measure_scaling(loader: Iterable[Any]) -> Scaling:
             "targets to floats for regression."
         )
     classes = highest + 1
-    return Scaling(*input_scaling, torch.zeros(classes), torch.ones(classes), batches)
+    return Scaling(*input_scaling, torch.zeros(classes), torch.ones(classes), batches, images)

@@ -24,7 +24,7 @@ def trainer(**options):
 
 
 def small(**options):
-    return BackboneModule(**{"depth": 1, "width": 16, **options})
+    return BackboneModule(**{"recipe": "plain", "depth": 1, "width": 16, **options})
 
 
 def loader(x, y, batch_size=32):
@@ -194,7 +194,7 @@ def test_spawned_ranks_return_their_weights_and_score_each_row_once():
     # The sampler repeats the first row to give both ranks three.
     y[0] += 10
     data.splits["val"] = x, y
-    module, run = small(steps=3), trainer(strategy="ddp_spawn", devices=2)
+    module, run = small(recipe="table", steps=3), trainer(strategy="ddp_spawn", devices=2)
     run.fit(module, data)
     torch.testing.assert_close(module.target_mean, data.splits["train"][1].mean(0))
     assert run.callback_metrics["val_rmse"].item() == pytest.approx(rmse(module, x, y), rel=1e-5)
@@ -209,7 +209,7 @@ def test_a_version_1_checkpoint_still_predicts_the_same():
 
 @pytest.mark.parametrize(
     ("stamp", "message"),
-    [({"kind": "backbone", "version": 2}, "Upgrade"), ({"kind": "gapa", "version": 1}, "not written by")],
+    [({"kind": "backbone", "version": 3}, "Upgrade"), ({"kind": "gapa", "version": 1}, "not written by")],
 )
 def test_newer_and_foreign_checkpoints_are_refused(stamp, message):
     torch.save({**torch.load(STORED, weights_only=True), "gapa_lightning": stamp}, "other.ckpt")
@@ -241,7 +241,15 @@ def test_inputs_that_the_network_cannot_take_are_explained():
 
 
 @pytest.mark.parametrize(
-    "options", [{"depth": 0}, {"steps": 0}, {"weight_decay": -1}, {"activation": "tan"}, {"schedule": "step"}]
+    "options",
+    [
+        {"depth": 0},
+        {"steps": 0},
+        {"weight_decay": -1},
+        {"activation": "tan"},
+        {"schedule": "step"},
+        {"recipe": "tree"},
+    ],
 )
 def test_impossible_options_are_named(options):
     with pytest.raises(GAPAError, match=next(iter(options))):
@@ -271,6 +279,6 @@ def test_weights_and_biases_start_with_the_variances_asked_for():
 
 
 def test_the_mse_loss_fits_centred_one_hot_targets():
-    x, module = torch.eye(4), BackboneModule(depth=1, width=32, class_loss="mse", learning_rate=0.03)
+    x, module = torch.eye(4), small(width=32, class_loss="mse", learning_rate=0.03)
     trainer(max_steps=100).fit(module, DataLoader(TensorDataset(x, torch.arange(4)), batch_size=4))
     torch.testing.assert_close(module(x), x - 0.25, atol=0.02, rtol=0)

@@ -32,6 +32,9 @@ def test_released_names_take_their_released_arguments(folder):
     for name, released in json.loads((folder / "names.json").read_text()).items():
         now = signature(attrgetter(name.removeprefix("gapa_lightning."))(gl))
         if released is not None:
+            if name == "gapa_lightning.BackboneModule":
+                # Its defaults follow its recipe. `test_table_network.py` has what released files get.
+                released, now = ([p.rsplit(" ", 1)[0] for p in found] for found in (released, now))
             assert set(released) <= set(now), name
             positional = [parameter for parameter in released if "POSITIONAL" in parameter]
             assert now[: len(positional)] == positional, name

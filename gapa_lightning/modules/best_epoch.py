@@ -1,0 +1,57 @@
+"""A running average of a network's weights, kept as it was at the end of the best epoch."""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+# The average spans about so many steps, and the last quarter of a shorter run.
+AVERAGED_STEPS = 50
+
+
+class BestEpoch:
+    """`show` puts the best weights in the network, to be validated and saved, and `resume` takes them out."""
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        self.weights = list(weights)
+        self.average = _copies(self.weights)
+        self.best: list[Tensor] = []
+        self.trained: list[Tensor] = []
+        self.steps, self.best_step = 0, 0
+        self.best_loss, self.last_loss = math.inf, math.inf
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        self.steps += 1
+        for average, weight in zip(self.average, self.weights, strict=True):
+            average.lerp_(weight, max(1 / AVERAGED_STEPS, 4 / (self.steps + 3)))
+
+    def after_epoch(self, loss: float) -> None:
+        self.last_loss = loss
+        if loss <= self.best_loss:
+            self.best, self.best_loss, self.best_step = _copies(self.average), loss, self.steps
+
+    def is_overfitting(self, patience: float) -> bool:
+        """Whether the loss is clearly above its best, `patience` steps after it."""
+        return self.steps - self.best_step > patience and self.last_loss > 1.1 * self.best_loss
+
+    def show(self) -> None:
+        # Part of an epoch has no loss to compare. It counts if the last whole one was the best.
+        improving = not self.best or self.last_loss == self.best_loss
+        self.trained = _copies(self.weights)
+        self._set(self.average if improving else self.best)
+
+    def resume(self) -> None:
+        if self.trained:
+            self._set(self.trained)
+            self.trained = []
+
+    @torch.no_grad()
+    def _set(self, values: list[Tensor]) -> None:
+        for weight, value in zip(self.weights, values, strict=True):
+            weight.copy_(value)
+
+
+def _copies(tensors: list[Tensor]) -> list[Tensor]:
+    return [tensor.detach().clone() for tensor in tensors]
