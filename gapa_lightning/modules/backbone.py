@@ -46,11 +46,12 @@ class BackboneModule(EitherModule):
         depth: Number of hidden layers.
         width: Number of neurons in each hidden layer of each MLP. By default 64, or 200 for "plain".
         activation: The activation function of the hidden layers. By default "silu", or "tanh" for "plain".
-        learning_rate: The highest learning rate. By default 0.04, or 0.003 for "plain".
+        learning_rate: The highest learning rate. By default 0.03, or 0.003 for "plain".
         weight_decay: AdamW's weight decay, by default 0.02. For "plain", Adam's L2 penalty, by default 0.
         schedule: "cosine" decays the learning rate to zero over the run, and "constant" keeps it.
         steps: Number of optimiser steps, where the Trainer has neither `max_steps` nor `max_epochs`. By
-            default 20,000 steps or 200 epochs, whichever is shorter, and fewer if "table" overfits.
+            default 200 epochs, but at most 10,000 steps, or 20,000 for "plain". "table" stops sooner if
+            it overfits.
         weight_variance: σ_w². Weights start as N(0, σ_w² / inputs), as in the network whose limit is the
             NNGP. By default they start as torch's do.
         bias_variance: σ_b². Biases start as N(0, σ_b²). By default they start as torch's do.
@@ -201,7 +202,7 @@ class BackboneModule(EitherModule):
         # The Trainer's public loader does not exist yet, and would hold only this rank's rows.
         loader, rows = training_data(self.trainer, fresh=True), TrainingRows()
         # A stream with no length may never end.
-        batches = islice(loader, sized_len(loader) or DEFAULT_STEPS)
+        batches = islice(loader, sized_len(loader) or max(DEFAULT_STEPS.values()))
         cast = self.trainer.precision_plugin.convert_input
         scaling = measure_scaling(rows.recording(batches, cast) if self.recipe == "table" else batches)
         embedding = None
@@ -242,8 +243,8 @@ class BackboneModule(EitherModule):
         unlimited = trainer.max_steps == -1 and trainer.max_epochs == -1
         self._may_stop = unlimited and self.steps is None
         if unlimited:
-            default = min(DEFAULT_STEPS, DEFAULT_EPOCHS * math.ceil(self._epoch_steps / trainer.world_size))
-            trainer.fit_loop.epoch_loop.max_steps = self.steps or default
+            epochs = DEFAULT_EPOCHS * math.ceil(self._epoch_steps / trainer.world_size)
+            trainer.fit_loop.epoch_loop.max_steps = self.steps or min(DEFAULT_STEPS[self.recipe], epochs)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         rate, decay = self.learning_rate, self.weight_decay

@@ -8,6 +8,8 @@ from torch import Tensor
 
 # The average spans about so many steps, and the last quarter of a shorter run.
 AVERAGED_STEPS = 50
+# Multiples of the lowest loss. Within the first, a later epoch wins: the members' mean overfits after they do.
+AS_GOOD, CLEARLY_WORSE = 1.03, 1.1
 
 
 class BestEpoch:
@@ -30,15 +32,17 @@ class BestEpoch:
     def after_epoch(self, loss: float) -> None:
         self.last_loss = loss
         if loss <= self.best_loss:
-            self.best, self.best_loss, self.best_step = _copies(self.average), loss, self.steps
+            self.best_loss, self.best_step = loss, self.steps
+        if loss <= AS_GOOD * self.best_loss:
+            self.best = _copies(self.average)
 
     def is_overfitting(self, patience: float) -> bool:
         """Whether the loss is clearly above its best, `patience` steps after it."""
-        return self.steps - self.best_step > patience and self.last_loss > 1.1 * self.best_loss
+        return self.steps - self.best_step > patience and self.last_loss > CLEARLY_WORSE * self.best_loss
 
     def show(self) -> None:
         # Part of an epoch has no loss to compare. It counts if the last whole one was the best.
-        improving = not self.best or self.last_loss == self.best_loss
+        improving = not self.best or self.last_loss <= AS_GOOD * self.best_loss
         self.trained = _copies(self.weights)
         self._set(self.average if improving else self.best)
 

@@ -12,12 +12,14 @@ MEMBERS = 5
 COLUMN_RAMPS, ALL_RAMPS = 48, 1024
 # In interquartile ranges. A narrower ramp would turn rounding errors into differences.
 NARROWEST_RAMP = 1e-3
+# Higher ramps learn steps sooner, and lower ones give smoother curves.
+RAMP_HEIGHT = 0.7
 
 
 class ColumnEmbedding(nn.Module):
     """`(batch, inputs)` to `(batch, inputs + ramps)`: each column robustly scaled, and then the ramps.
 
-    A ramp rises by 1 between two neighbouring quantiles of its column. With them a linear layer can draw any
+    A ramp rises between two neighbouring quantiles of its column. With ramps a linear layer can draw any
     curve, steps included (Gorishniy et al., 2022, "On embeddings for numerical features").
     """
 
@@ -50,7 +52,7 @@ class ColumnEmbedding(nn.Module):
         column, start, end = torch.tensor(ramps).view(-1, 3).T.contiguous()
         made = cls(x.shape[1], len(ramps))
         made.centre, made.scale, made.column = centre, scale, column.long()
-        made.start, made.slope = start.clone(), 1 / (end - start)
+        made.start, made.slope = start.clone(), RAMP_HEIGHT / (end - start)
         made.offset = made._ramps(scaled).mean(0)
         return made
 
@@ -60,7 +62,7 @@ class ColumnEmbedding(nn.Module):
 
     def _ramps(self, scaled: Tensor) -> Tensor:
         values = scaled.gather(1, self.column.expand(scaled.shape[0], -1))
-        return ((values - self.start) * self.slope).clamp(0, 1)
+        return ((values - self.start) * self.slope).clamp(0, RAMP_HEIGHT)
 
 
 def _softened(scaled: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from lightning.pytorch import Callback
 import gapa_lightning as gl
 from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.modules.folds import TrainingRows, fold_masks
-from gapa_lightning.modules.table_network import ALL_RAMPS, MEMBERS, ColumnEmbedding
+from gapa_lightning.modules.table_network import ALL_RAMPS, MEMBERS, RAMP_HEIGHT, ColumnEmbedding
 from gapa_lightning.storage.formats import upgraded_config
 from tests.modules.test_backbone import loader, rmse, table, trainer
 from tests.support import SAFELY
@@ -67,11 +67,11 @@ def test_gapa_traces_and_exports_it_and_notices_rows_outside_the_training_range(
     torch.testing.assert_close(exported["variance"], gapa(x).variance, rtol=1e-3, atol=0)
 
 
-def test_only_numbers_get_ramps_and_each_rises_by_one_between_two_values():
+def test_only_numbers_get_ramps_and_each_rises_between_two_values():
     x = torch.tensor([[1.0, 0, 7], [2, 1, 7], [10, 0, 7], [2, 0, 7]])
     embedding = ColumnEmbedding.from_sample(x)
     ramps = embedding(x)[:, 3:] + embedding.offset
-    torch.testing.assert_close(ramps, torch.tensor([[0.0, 0], [1, 0], [1, 1], [1, 0]]))
+    torch.testing.assert_close(ramps, RAMP_HEIGHT * torch.tensor([[0.0, 0], [1, 0], [1, 1], [1, 0]]))
     assert ColumnEmbedding.from_sample(x[:, 1:])(x[:, 1:]).shape == (4, 2)
     assert ALL_RAMPS / 2 < len(ColumnEmbedding.from_sample(torch.randn(100, 300)).start) <= ALL_RAMPS
 
