@@ -64,10 +64,10 @@ def fitted(path, folder=".", **options):
     """The checkpoint of a small network with GAPA-Free beside it, and that GAPA."""
     callback = gl.GAPACallback()
     run = trainer(callbacks=[callback], max_epochs=None, default_root_dir=folder, check_val_every_n_epoch=50)
-    model = gl.BackboneModule(depth=1, width=16, steps=100, learning_rate=0.03)
+    model = gl.BackboneModule(recipe="plain", depth=1, width=16, steps=100, learning_rate=0.03)
     run.fit(model, TableDataModule(path, **{"target": "price", **options}))
     return run.checkpoint_callback.best_model_path, callback.gapa
 
 
 def network():
-    return gl.BackboneModule(depth=1, width=16)
+    return gl.BackboneModule(recipe="plain", depth=1, width=16)

@@ -279,7 +279,7 @@ class BackboneModule(EitherModule):
                 decay *= min(1, (self.global_step + 1) / (WARM_UP * self._total_steps + 1))
             optimizer.param_groups[0]["lr"] = self.learning_rate * decay
 
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(self, *_: Any) -> None:
         # Lightning skips validation when max_steps falls inside an epoch, but not when asked to stop.
         if self.global_step == self.trainer.max_steps:
             self.trainer.should_stop = True
@@ -287,12 +287,12 @@ class BackboneModule(EitherModule):
             if self.global_step > self._first_step + self._best.steps:
                 self.network.shrink(SHRINKAGE * self.trainer.optimizers[0].param_groups[0]["lr"])
                 self._best.after_step()
-            self._choose_weights(self._best, batch_idx)
+            self._choose_weights(self._best)
 
-    def _choose_weights(self, best: BestEpoch, batch_idx: int) -> None:
+    def _choose_weights(self, best: BestEpoch) -> None:
         """Here, since Lightning validates and saves before it calls `on_train_epoch_end`."""
         trainer = self.trainer
-        if ended := trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches:
+        if ended := trainer.is_last_batch or trainer.fit_loop.batch_idx + 1 == trainer.num_training_batches:
             total, rows = trainer.strategy.reduce(self._left_out, reduce_op="sum").tolist()
             self._left_out = torch.zeros(2, device=self.device)
             # A subclass's own training_step scores no rows, and its last epoch is kept.

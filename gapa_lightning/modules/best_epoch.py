@@ -8,7 +8,7 @@ from torch import Tensor
 
 # The average spans about so many steps, and the last quarter of a shorter run.
 AVERAGED_STEPS = 50
-# Multiples of the lowest loss. Within the first, a later epoch wins: the members' mean overfits after they do.
+# Multiples of the lowest loss. Within the first a later epoch wins, as a mean overfits after its members.
 AS_GOOD, CLEARLY_WORSE = 1.03, 1.1
 
 
