@@ -17,7 +17,8 @@ class BestEpoch:
 
     def __init__(self, weights: Iterable[Tensor]) -> None:
         self.weights = list(weights)
-        self.average = _copies(self.weights)
+        # Half precision would round the average's small steps away.
+        self.average = [w.to(torch.promote_types(w.dtype, torch.float32)) for w in _copies(self.weights)]
         self.best: list[Tensor] = []
         self.trained: list[Tensor] = []
         self.steps, self.best_step = 0, 0
@@ -27,7 +28,7 @@ class BestEpoch:
     def after_step(self) -> None:
         self.steps += 1
         for average, weight in zip(self.average, self.weights, strict=True):
-            average.lerp_(weight, max(1 / AVERAGED_STEPS, 4 / (self.steps + 3)))
+            average.lerp_(weight.to(average.dtype), max(1 / AVERAGED_STEPS, 4 / (self.steps + 3)))
 
     def after_epoch(self, loss: float) -> None:
         self.last_loss = loss
