@@ -124,7 +124,8 @@ def ours(table, target, masks, seed):
         )
         [checkpoint] = Path().glob("lightning_logs/*/checkpoints/*.ckpt")
         gapa("predict", "--ckpt_path", checkpoint, "--input", "new.csv", "--output", "out.csv")
-        return pd.read_csv("out.csv").rename(columns=lambda name: name.removeprefix("predicted_"))
+        predicted = pd.read_csv("out.csv", dtype={"prediction_set": str})
+        return predicted.rename(columns=lambda name: name.removeprefix("predicted_"))
 
 
 def scores(predicted, y, classes):
