@@ -20,7 +20,7 @@ class ColumnEmbedding(nn.Module):
     """`(batch, inputs)` to `(batch, inputs + ramps)`: each column robustly scaled, and then the ramps.
 
     A ramp rises between two neighbouring quantiles of its column. With ramps a linear layer can draw any
-    curve, steps included (Gorishniy et al., 2022, "On embeddings for numerical features").
+    curve, steps included. This is known as a piecewise-linear embedding.
     """
 
     centre: Tensor
