@@ -18,6 +18,7 @@ from gapa_lightning.loading.reader import real_rows
 from gapa_lightning.modules.best_epoch import BestEpoch
 from gapa_lightning.modules.folds import TrainingRows, fold_masks
 from gapa_lightning.modules.recipes import (
+    CLASS_SHRINKAGE,
     DEFAULT_EPOCHS,
     DEFAULT_STEPS,
     PATIENCE,
@@ -81,6 +82,7 @@ class BackboneModule(EitherModule):
     # A pickle from before there were recipes has neither of these.
     recipe = "plain"
     _best: BestEpoch | None = None
+    _shrinkage = SHRINKAGE
 
     def __init__(
         self,
@@ -285,7 +287,7 @@ class BackboneModule(EitherModule):
             self.trainer.should_stop = True
         if self._best is not None and isinstance(self.network, TableNetwork):
             if self.global_step > self._first_step + self._best.steps:
-                self.network.shrink(SHRINKAGE * self.trainer.optimizers[0].param_groups[0]["lr"])
+                self.network.shrink(self._shrinkage * self.trainer.optimizers[0].param_groups[0]["lr"])
                 self._best.after_step()
             self._choose_weights(self._best)
 
@@ -327,6 +329,7 @@ class BackboneModule(EitherModule):
     def _member_loss(self, network: TableNetwork, batch: Any) -> Tensor:
         """Each member learns on its own, and is scored on the training rows that it leaves out."""
         x, y = flat_pair(batch)
+        self._shrinkage = SHRINKAGE if y.is_floating_point() else CLASS_SHRINKAGE
         outputs = torch.addcmul(self.target_mean, network.members(self._standardised(x)), self.target_scale)
         losses = self._scores(outputs.flatten(0, 1), y.repeat_interleave(outputs.shape[1], 0))["loss"]
         trained, scored = (mask.flatten() for mask in fold_masks(x, y, self._common))

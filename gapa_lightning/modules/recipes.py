@@ -11,3 +11,5 @@ DEFAULT_STEPS = {"table": 10_000, "plain": 20_000}
 DEFAULT_EPOCHS = 200
 # The table recipe's L1 penalty, and the shares of a run over which it warms up and waits for a better epoch.
 SHRINKAGE, WARM_UP, PATIENCE = 0.05, 0.05, 0.25
+# A class says less than a number, so the ramps of a useless column would learn the labels by heart.
+CLASS_SHRINKAGE = 0.2
