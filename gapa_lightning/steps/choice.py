@@ -174,8 +174,8 @@ def _recorded(model: nn.Module, sandbox: Sandbox, step: str, batches: list[RawBa
 
 
 def _skill(network: BoundCall, layout: OutputLayout, val: Reader) -> tuple[float, int]:
-    """With the number of labelled rows."""
-    parts, values = [], 0
+    """With the number of examples that have a label."""
+    parts, values, examples = [], 0, 0
     with borrowed(network.model):
         for batch in val.batches(SCORED_ROWS):
             inputs = batch.inputs.map(torch.clone)
@@ -183,8 +183,9 @@ def _skill(network: BoundCall, layout: OutputLayout, val: Reader) -> tuple[float
             output, target = (layout.arrange(part) for part in (output, layout.targets(batch.target, output)))
             labelled = layout.task.labelled(target, layout.positional)
             parts.append((output[labelled].cpu(), target[labelled].cpu()))
+            examples += int(labelled.any(1).sum())
             if (values := values + parts[-1][0].numel()) > SCORED_VALUES:
                 break
     output, target = (torch.cat(column) for column in zip(*parts, strict=True))
     skill = layout.task.skill(ValidationRows(output, target, output, torch.arange(len(output))))[0]
-    return skill if skill == skill else -math.inf, len(output)
+    return skill if skill == skill else -math.inf, examples

@@ -34,7 +34,7 @@ class Nonlinearities:
     def __init__(self) -> None:
         self.lineages: dict[int, _Lineage] = {}
         self.reaching: set[SiteKey] = set()
-        self._sources = itertools.count()
+        self.numbers = itertools.count()
 
     def operand(self, name: str, args: Any) -> int | None:
         """Which argument this call would activate. None if it is no activation."""
@@ -52,7 +52,7 @@ class Nonlinearities:
 
     def after_layer(self, args: Any, result: Tensor) -> None:
         self.reaching.update(key for lineage in self._of(args) for key in lineage.keys)
-        self.lineages[id(result)] = _Lineage(result, next(self._sources), False, frozenset())
+        self.lineages[id(result)] = _Lineage(result, next(self.numbers), False, frozenset())
 
     def after(self, name: str, args: Any, result: Any, key: SiteKey | None, usual: bool) -> None:
         """Any other call, which was recorded as the candidate `key` or is a `usual` activation."""
@@ -71,7 +71,7 @@ class Nonlinearities:
         same = len({lineage.source for lineage in operands}) == 1
         keys = {key} if key else set() if usual else {key for lineage in operands for key in lineage.keys}
         activated = usual or key is not None or (same and any(lineage.activated for lineage in operands))
-        source = operands[0].source if same else next(self._sources)
+        source = operands[0].source if same else next(self.numbers)
         self.lineages[id(result)] = _Lineage(result, source, activated, frozenset(keys))
 
     def _of(self, args: Any) -> list[_Lineage]:
