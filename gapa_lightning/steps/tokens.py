@@ -25,6 +25,8 @@ def token_input(inputs: Inputs, labels: Tensor, offset: int) -> Tensor | None:
 
 
 def is_shifted(inputs: Inputs, labels: Tensor) -> bool:
+    """`inputs` may hold the labels too."""
+    inputs = Inputs(inputs.args, {name: value for name, value in inputs.kwargs.items() if name != "labels"})
     return token_input(inputs, labels, 1) is not None and token_input(inputs, labels, 0) is None
 
 
