@@ -25,7 +25,8 @@ def export_with_gradients(
     module = _Exported(graph, names or ["x", *(f"x{number}" for number in range(1, len(example)))]).eval()
     shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in module.names}
     args, kwargs = (tuple(example), None) if names is None else ((), dict(zip(names, example, strict=True)))
-    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes)
+    # Torch 2.6 is strict by default, and then cannot follow a forward with a signature of its own.
+    return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
 
 
 class _Exported(nn.Module):
