@@ -32,6 +32,13 @@ def flops_per_second(clock):
     return 2 * len(matrix) ** 3 / min(times)
 
 
+def floor_seconds(n, features, new, clock):
+    # Half a Gram matrix, the cross matrix, the factorisation and one triangular solve for each test row.
+    flops, speed = features * n * (n + 2 * new) + n**3 / 3 + n**2 * new, flops_per_second(clock)
+    print(f"floor: {flops:.3g} flops at {speed / 1e9:.1f} Gflop/s on {torch.get_num_threads()} threads")
+    return flops / speed
+
+
 def standardised(images):
     x = images.flatten(1).double()
     return ((x - x.mean(1, keepdim=True)) / x.std(1, correction=0, keepdim=True)).numpy()
@@ -58,14 +65,12 @@ def main():
     clock, key = (time.process_time, "cpu_seconds") if options.cpu_time else (time.perf_counter, "seconds")
     n, splits = options.size, mnist(options.size).splits
     x, y, new = standardised(splits["train"][0]), splits["train"][1], standardised(splits["test"][0][:n])
-    # Half a Gram matrix, the cross matrix, the factorisation and one triangular solve for each test row.
-    flops, speed = x.shape[1] * n * (n + 2 * len(new)) + n**3 / 3 + n**2 * len(new), flops_per_second(clock)
-    print(f"floor: {flops:.3g} flops at {speed / 1e9:.1f} Gflop/s on {torch.get_num_threads()} threads")
+    floor = None if options.convolutional else floor_seconds(*x.shape, len(new), clock)
     with tempfile.TemporaryDirectory() as folder:
         np.savez(Path(folder) / "data.npz", x=x, y=F.one_hot(y).numpy() - 0.1, new=new)
         ours, result = timed(sys.executable, "ours", folder, 0, options.convolutional)
-        if not options.convolutional:
-            print(f"  {ours[key] * speed / flops:.2f} times the floor of {flops / speed:.1f} s")
+        if floor:
+            print(f"  {ours[key] / floor:.2f} times the floor of {floor:.1f} s")
         for batch in options.batches if options.neural_tangents else []:
             theirs, reference = timed(
                 options.neural_tangents, "neural-tangents", folder, batch, options.convolutional

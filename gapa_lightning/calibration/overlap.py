@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gapa_lightning.errors import GAPAWarning
-from gapa_lightning.loading.sampling import scramble
+from gapa_lightning.loading.sampling import hash_rows
 
 # Of the training rows, those with the smallest hashes are kept. A row and its copy are kept or not together.
 KEPT_HASHES = 2**20
@@ -17,12 +17,11 @@ LEAST_SHARE, STANDARD_ERRORS = 0.02, 4
 
 def row_hashes(values: Tensor) -> Tensor:
     """`(rows,)` for `(rows, width)`. The last 12 bits of a float32 are left out, since batches round them."""
-    weights = scramble(torch.arange(values.shape[1])) | 1
     parts = (
         ((part.float().cpu() + 0.0).contiguous().view(torch.int32) + 2**11) >> 12
         for part in values.split(4096)
     )
-    return scramble(torch.cat([(part * weights).sum(1) for part in parts]))
+    return torch.cat([hash_rows(part) for part in parts])
 
 
 def smallest(hashes: list[Tensor]) -> Tensor:

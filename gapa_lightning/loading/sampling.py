@@ -18,6 +18,12 @@ def scramble(places: Tensor) -> Tensor:
     return x ^ _shifted(x, 31)
 
 
+def hash_rows(integers: Tensor) -> Tensor:
+    """`(rows,)` for `(rows, width)`."""
+    weights = scramble(torch.arange(integers.shape[1], device=integers.device)) | 1
+    return scramble((integers * weights).sum(1))
+
+
 def _shifted(x: Tensor, bits: int) -> Tensor:
     # torch's right shift copies the sign bit.
     return (x >> bits) & (2 ** (64 - bits) - 1)

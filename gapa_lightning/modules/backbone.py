@@ -79,7 +79,7 @@ class BackboneModule(EitherModule):
     activation: str
     learning_rate: float
     weight_decay: float
-    # A pickle from before there were recipes has neither of these.
+    # A pickle from before there were recipes has none of these.
     recipe = "plain"
     _best: BestEpoch | None = None
     _shrinkage = SHRINKAGE

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gapa_lightning.loading.sampling import Sample, scramble
+from gapa_lightning.loading.sampling import Sample, hash_rows, scramble
 from gapa_lightning.modules.scaling import flat_pair
 from gapa_lightning.modules.table_network import MEMBERS
 
@@ -18,8 +18,7 @@ MANY_COPIES = 5
 
 def row_hashes(x: Tensor, y: Tensor) -> Tensor:
     """`(batch,)`. A shuffled batch does not say which rows it holds, so they are known by their values."""
-    bits = torch.cat([x.float(), y.float()], 1).view(torch.int32).long()
-    return scramble((bits * (scramble(torch.arange(bits.shape[1], device=x.device)) | 1)).sum(1))
+    return hash_rows(torch.cat([x.float(), y.float()], 1).view(torch.int32))
 
 
 def fold_masks(x: Tensor, y: Tensor, common: Tensor) -> tuple[Tensor, Tensor]:

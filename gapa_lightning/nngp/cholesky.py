@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.linalg import solve_triangular
 
 from gapa_lightning.loading.ranks import Ranks
+from gapa_lightning.nngp.cuts import cuts
 
 # Matrix products reach full speed at about this height.
 STRIP = 512
@@ -22,11 +23,11 @@ STRIPS_PER_RANK = 8
 def strips(size: int, ranks: int) -> list[tuple[slice, int]]:
     """The rows of each strip, and the rank that holds it."""
     height = STRIP if ranks == 1 else min(STRIP, math.ceil(size / (STRIPS_PER_RANK * ranks)))
-    starts = range(0, size, height)
+    rows = cuts(size, height)
     # Strips grow longer down the triangle, so they are dealt back and forth, from the longest.
     turns = [*range(ranks), *reversed(range(ranks))]
-    owners = [turns[number % len(turns)] for number in reversed(range(len(starts)))]
-    return [(slice(start, min(start + height, size)), o) for start, o in zip(starts, owners, strict=True)]
+    owners = [turns[number % len(turns)] for number in reversed(range(len(rows)))]
+    return list(zip(rows, owners, strict=True))
 
 
 class Factor:

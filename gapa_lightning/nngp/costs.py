@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from gapa_lightning.nngp.cholesky import STRIP, strips
+from gapa_lightning.nngp.cuts import cuts
 
 # Rows that are predicted together: at least the first number, and as many more as make the matrix products
 # quicker while their kernel on one rank stays within `CHUNK_VALUES`.
@@ -15,8 +16,7 @@ LINE = 8
 def chunks(new: int, rows: int, ranks: int) -> list[slice]:
     """Even parts of `new` rows, for a GP on `rows`."""
     count = max(1, math.ceil(new / _widest(rows, ranks)))
-    width = LINE * max(1, math.ceil(new / count / LINE))
-    return [slice(start, min(start + width, new)) for start in range(0, new, width)]
+    return cuts(new, LINE * max(1, math.ceil(new / count / LINE)))
 
 
 def _widest(rows: int, ranks: int) -> int:

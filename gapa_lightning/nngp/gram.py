@@ -13,6 +13,7 @@ from torch import Tensor
 from gapa_lightning.nngp.angle_table import CELLS, AngleTable
 from gapa_lightning.nngp.convolution import ConvNetwork
 from gapa_lightning.nngp.costs import LINE
+from gapa_lightning.nngp.cuts import cuts
 from gapa_lightning.nngp.network import SAME, Diagonal, Network
 
 # A CPU's tile and its temporaries stay in cache. A GPU needs more work for each launch.
@@ -90,8 +91,8 @@ class DenseGram(Gram):
             first.x / first.x.shape[1], second.x.T, out=_empty(len(first), len(second), first.x)
         )
         height, width = CPU_TILE if matrix.is_cpu else GPU_TILE
-        for down in _cuts(len(first), height):
-            for across in _cuts(len(second) - (len(first) - down.stop if lower else 0), width):
+        for down in cuts(len(first), height):
+            for across in cuts(len(second) - (len(first) - down.stop if lower else 0), width):
                 tile = matrix[down, across]
                 if first.on_sphere and second.on_sphere:
                     tile.copy_(self.angle_table(tile))
@@ -119,9 +120,9 @@ class ConvGram(Gram):
         side = math.isqrt(network.pairs_at_once(matrix))
         # A whole number of vector registers.
         width = side if side < 8 else 8 * round(side / 8)
-        for block in _cuts(len(first), side * TILES_IN_BLOCK):
-            tiles = [(down, network.patches(first.x[down])) for down in _cuts(block.stop, side, block.start)]
-            for across in _cuts(len(second), width):
+        for block in cuts(len(first), side * TILES_IN_BLOCK):
+            tiles = [(down, network.patches(first.x[down])) for down in cuts(block.stop, side, block.start)]
+            for across in cuts(len(second), width):
                 # Row `i` of `first` meets the diagonal in column `i + len(second) - len(first)`.
                 top = across.start + len(first) - len(second) if lower else 0
                 others = network.patches(second.x[across]) if top < block.stop else None
@@ -145,10 +146,6 @@ def _empty(rows: int, columns: int, like: Tensor) -> Tensor:
     # Unlike torch, numpy asks Linux for huge pages, which are much quicker to fill and to walk.
     flat = torch.from_numpy(np.empty(rows * columns + LINE))
     return flat[-flat.data_ptr() // flat.itemsize % LINE :][: rows * columns].view(rows, columns)
-
-
-def _cuts(stop: int, size: int, start: int = 0) -> list[slice]:
-    return [slice(low, min(low + size, stop)) for low in range(start, stop, size)]
 
 
 def _mean_squares(x: Tensor) -> Tensor:

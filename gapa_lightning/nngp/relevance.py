@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from gapa_lightning.nngp.cuts import cuts
 from gapa_lightning.nngp.network import Network
 
 # The log weights have a Student-t prior about a common level. Its narrow middle keeps few rows from telling
@@ -94,16 +95,16 @@ def _loss_with_gradient(
     own = network.diagonal(x.square().mean(1))
     diagonal = own.value + NOISE_FLOOR * own.value.mean() + (chosen if noise is None else noise)
     # Strips of one triangle: half the work, and each stays in cache.
-    cuts = [slice(top, min(top + STRIP, len(x))) for top in range(0, len(x), STRIP)]
+    parts = cuts(len(x), STRIP)
     strips = [
         network.covariance(
             x[rows] / x.shape[1] @ x[: rows.stop].T, own[..., rows, None], own[..., None, : rows.stop]
         )
-        for rows in cuts
+        for rows in parts
     ]
     with torch.no_grad():
         matrix = x.new_zeros(len(x), len(x))
-        for rows, strip in zip(cuts, strips, strict=True):
+        for rows, strip in zip(parts, strips, strict=True):
             matrix[rows, : rows.stop] = strip
         matrix.diagonal().copy_(diagonal)
         factor, failed = torch.linalg.cholesky_ex(matrix)
@@ -115,7 +116,7 @@ def _loss_with_gradient(
         slopes = torch.addmm(torch.cholesky_inverse(factor), solved, solved.T, beta=y.shape[1], alpha=-1)
         below = slopes.tril(-1)
     penalty = (DEGREES + 1) / 2 * (point.logs[:-4] / SPREAD).square().div(DEGREES).log1p().sum()
-    gradients = [below[rows, : rows.stop] for rows in cuts]
+    gradients = [below[rows, : rows.stop] for rows in parts]
     torch.autograd.backward([*strips, diagonal, penalty], [*gradients, slopes.diagonal() / 2, None])
     return float(loss + penalty.detach())
 

@@ -101,22 +101,25 @@ def test_a_batch_statistic_over_the_nodes_of_all_graphs_is_refused():
         gl.fit(model, *([labelled(model, graphs(30))] for _ in range(2)))
 
 
+class Masked(LightningModule):
+    """Nodes on a ring, which each read a share of their neighbour. The steps score some of them."""
+
+    def __init__(self, share, train, val):
+        super().__init__()
+        self.net, self.share, self.train_nodes, self.val_nodes = mlp(), share, train, val
+
+    def forward(self, x):
+        return self.net(x + self.share * x.roll(1, 0) if self.share else x)
+
+    def training_step(self, batch):
+        return F.mse_loss(self(batch[0])[self.train_nodes], batch[1][self.train_nodes])
+
+    def validation_step(self, batch):
+        self.log("val_loss", F.mse_loss(self(batch[0])[self.val_nodes], batch[1][self.val_nodes]))
+
+
 def test_the_masks_of_the_steps_say_which_nodes_train_and_which_calibrate():
-    class Masked(LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = mlp()
-
-        def forward(self, x):
-            return self.net(x + 0.1 * x.roll(1, 0))
-
-        def training_step(self, batch):
-            return F.mse_loss(self(batch[0])[:200], batch[1][:200])
-
-        def validation_step(self, batch):
-            self.log("val_loss", F.mse_loss(self(batch[0])[200:500], batch[1][200:500]))
-
-    module, x = Masked(), torch.randn(600, 3)
+    module, x = Masked(0.1, slice(200), slice(200, 500)), torch.randn(600, 3)
     y = module(x).detach() + 0.02 * torch.randn(600, 1)
     x[500:599] += 9
     y[500:] = 99
@@ -131,21 +134,7 @@ def test_the_masks_of_the_steps_say_which_nodes_train_and_which_calibrate():
 
 
 def test_training_nodes_stay_out_of_the_calibration_however_well_they_are_predicted():
-    class Masked(LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net = mlp()
-
-        def forward(self, x):
-            return self.net(x)
-
-        def training_step(self, batch):
-            return F.mse_loss(self(batch[0])[:600], batch[1][:600])
-
-        def validation_step(self, batch):
-            self.log("val_loss", F.mse_loss(self(batch[0])[600:], batch[1][600:]))
-
-    module, x = Masked(), torch.randn(1000, 3)
+    module, x = Masked(0, slice(600), slice(600, None)), torch.randn(1000, 3)
     y = module(x).detach()
     noise = y.std().item()
     y[600:] += noise * torch.randn(400, 1)
@@ -159,8 +148,8 @@ def test_dividing_by_a_count_is_no_site(like):
             super().__init__()
             self.a, self.b, self.out = nn.Linear(3, 5), nn.Linear(5, 5), nn.Linear(5, 2)
 
-        def forward(self, x, tap=lambda h, a: a):
-            total = self.b(tap(hidden := self.a(x), hidden.tanh()))
+        def forward(self, x):
+            total = self.b(self.a(x).tanh())
             return self.out(total / getattr(torch.full((len(x), 5), 3.0), like)(total))
 
     model = Mean().double()
