@@ -226,6 +226,17 @@ def test_an_empty_batch_and_a_nan_row_stay_what_they_are(gapa):
     )
 
 
+@pytest.mark.parametrize("classes", [False, True])
+def test_an_empty_batch_of_images_gives_empty_pixels(classes):
+    model = torch.nn.Sequential(torch.nn.Conv2d(1, 4, 1), torch.nn.ReLU(), torch.nn.Conv2d(4, 3, 3))
+    x = torch.randn(24, 1, 6, 6)
+    y = model(x).detach() + 0.05 * torch.randn(24, 3, 4, 4)
+    y = y.argmax(1) if classes else y
+    prediction = gl.fit(model, [(x[:12], y[:12])], [(x[12:], y[12:])])(x[:0])
+    spread = prediction.probs if classes else prediction.interval(0.9)[1]
+    assert prediction.variance.shape == spread.shape == (0, 3, 4, 4) and prediction.novelty.shape == (0,)
+
+
 def test_the_papers_method_has_no_novelty(model):
     with pytest.raises(gl.GAPAError, match="joint=True"):
         _ = gl.fit(model, *loaders(model), **PAPER)(torch.randn(2, 3)).novelty

@@ -23,6 +23,9 @@ def propagate(trace: Trace, plan: Plan, variances: list[Tensor]) -> Tensor:
     """
     if plan.probes is not None:
         return pooled_variance(trace, plan, variances, plan.probes)
+    if not trace.output.numel():
+        # A convolution's gradient on an empty batch cannot be differentiated again, as the sketch needs.
+        return precise(trace.output.detach())
     method = sketched_variance if plan.sketched else exact_variance
     return method(trace, plan.sites, variances)
 
