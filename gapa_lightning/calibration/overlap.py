@@ -11,8 +11,12 @@ from gapa_lightning.loading.sampling import hash_rows
 
 # Of the training rows, those with the smallest hashes are kept. A row and its copy are kept or not together.
 KEPT_HASHES = 2**20
+# A calibration stores fewer, for `recalibrate`.
+STORED_HASHES = 2**13
 # The share of shared rows that matters, beyond what the training data's own repeats explain.
 LEAST_SHARE, STANDARD_ERRORS = 0.02, 4
+# Standard errors say little of a handful of rows, so this many shared ones may always be chance.
+CHANCE_ROWS = 2
 
 
 def row_hashes(values: Tensor) -> Tensor:
@@ -29,8 +33,8 @@ def smallest(hashes: list[Tensor]) -> Tensor:
 
 
 def check_overlap(training: Tensor, validation: Tensor, repair: bool = True) -> None:
-    """`training` comes from `smallest`. Data of few distinct rows fairly repeats across any split."""
-    if len(training) == KEPT_HASHES:
+    """`training` is the start of `smallest`. Data of few distinct rows fairly repeats across any split."""
+    if len(training) in (STORED_HASHES, KEPT_HASHES):
         validation = validation[validation < training[-1]]
     if not len(validation) or not len(training):
         return
@@ -38,7 +42,7 @@ def check_overlap(training: Tensor, validation: Tensor, repair: bool = True) -> 
     usual = 1 - float((counts == 1).sum()) / len(training)
     shared = float(torch.isin(validation, training).double().mean())
     error = math.sqrt(usual * (1 - usual) * (1 / len(validation) + 2 / len(training)))
-    if shared - usual > max(LEAST_SHARE, STANDARD_ERRORS * error):
+    if shared - usual > max(LEAST_SHARE, STANDARD_ERRORS * error, CHANCE_ROWS / len(validation)):
         warnings.warn(
             f"{shared:.0%} of the validation rows are also training rows, so the error bars may be too "
             "narrow and novelty too high. Validate on rows that the model was not trained on."

@@ -16,7 +16,7 @@ from gapa_lightning.calibration.inspection import (
 )
 from gapa_lightning.calibration.noise.law import Gaussian
 from gapa_lightning.calibration.noise.learned import LearnedNoise
-from gapa_lightning.calibration.overlap import check_overlap
+from gapa_lightning.calibration.overlap import STORED_HASHES, check_overlap
 from gapa_lightning.calibration.tasks.base import Request
 from gapa_lightning.compat.lightning import transferred_alone
 from gapa_lightning.errors import GAPAError
@@ -113,7 +113,8 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
         (sample,) = Sample.merged([vectors for _, vectors, _ in shares])
         stored = store_vectors(sample, count, plan.layout.task.has_classes)
     hashes, extent = Tally.merged([tally for _, _, tally in shares])
-    return Posterior(plan, gps, stored, extent).to(device_of(network.model)), hashes
+    posterior = Posterior(plan, gps, stored, extent, hashes[:STORED_HASHES].clone())
+    return posterior.to(device_of(network.model)), hashes
 
 
 def calibrate(
@@ -159,6 +160,8 @@ def repaired(network: BoundCall, fitted: FittedGAPA, loader: Any, class_offsets:
     noise = "gaussian" if isinstance(earlier.noise, Gaussian | None) else "learned"
     offsets = earlier.offsets is not None if class_offsets is None else class_offsets
     found = read_validation(network, val, posterior, val.batches(), steps=steps, offsets=offsets)
+    if posterior.hashes is not None:
+        check_overlap(posterior.hashes.cpu(), found.hashes, repair=False)
     return _calibrated(network, posterior, found, Request(noise, None, offsets, earlier=earlier))
 
 

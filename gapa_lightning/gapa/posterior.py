@@ -23,6 +23,8 @@ class Posterior(Record, schema="posterior"):
     stored: StoredVectors | None
     # The lowest and highest training targets of a regression, `(2, channels)`.
     extent: Tensor | None = None
+    # The smallest hashes of the training rows, by which a repair recognises those rows.
+    hashes: Tensor | None = None
 
     @cached_property
     def tables(self) -> list[VarianceTable]:

@@ -52,7 +52,7 @@ SCHEMAS = {
     # GAPA. The search's parameters are `log_weights`, and `sites.N.` with `factor`, `stretch`, `log_signal`.
     "gapa": Schema("posterior", head="calibration"),
     "search": Schema("free parameters best misses", head="calibration"),
-    "posterior": Schema("plan gps stored", added=_absent("extent")),
+    "posterior": Schema("plan gps stored", added=_absent("extent hashes")),
     "plan": Schema(
         "sites joint_site joint_sequence output layout",
         added={"call": None, "output_size": 1.0, "unsaved": None, "by_position": False, "probes": None},

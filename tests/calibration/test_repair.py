@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import gapa_lightning as gl
+from gapa_lightning.calibration.overlap import check_overlap
 from tests.calibration.known import Known, covered, fitted, plain, rows, width
 from tests.storage.release import X, _model
 from tests.support import Regressor, loader, mlp, trainer
@@ -119,6 +120,30 @@ def test_shared_rows_draw_a_warning_in_any_order(method):
     val = torch.arange(250, 450)[torch.randperm(200)]
     with pytest.warns(gl.GAPAWarning, match="2[45]% of the validation rows are also training rows"):
         fit_with(method, (x[:300], y[:300]), (x[val], y[val]))
+
+
+@pytest.mark.parametrize(("method", "count"), [("free", 30_000), ("variational", 300)])
+def test_a_repair_on_training_rows_draws_a_warning_also_from_a_file(method, count, tmp_path):
+    x, y = rows(plain, count)
+    steps = {"steps": 10} if method == "variational" else {}
+    gapa = gl.fit(Known(), [(x, y)], [rows(plain, 100)], method=method, **steps)
+    gapa.save(tmp_path / "gapa.pt")
+    gapa = gl.load(tmp_path / "gapa.pt", gapa.model)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", gl.GAPAWarning)
+        repaired = gapa.recalibrate([rows(plain, 200)])
+    with pytest.warns(gl.GAPAWarning, match="100% of the validation rows are also training rows"):
+        repaired.recalibrate(loader(x[-200:], y[-200:], batch_size=200, shuffle=True))
+
+
+def test_two_shared_rows_among_a_handful_may_be_chance_and_three_are_not():
+    training = torch.cat([torch.arange(0, 2000, 2), torch.arange(0, 10, 2)]).sort().values
+    others = torch.arange(1, 20, 2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", gl.GAPAWarning)
+        check_overlap(training, torch.cat([others, training[:2]]))
+    with pytest.warns(gl.GAPAWarning, match="23% of the validation rows"):
+        check_overlap(training, torch.cat([others, training[:3]]))
 
 
 def test_data_with_few_distinct_rows_draws_none():
