@@ -12,9 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gapa_lightning.compat.lightning import training_data
-from gapa_lightning.compat.twins import EitherModule
 from gapa_lightning.errors import GAPAError, check_choice, check_positive
-from gapa_lightning.loading.reader import real_rows
 from gapa_lightning.modules.best_epoch import BestEpoch
 from gapa_lightning.modules.folds import TrainingRows, fold_masks
 from gapa_lightning.modules.recipes import (
@@ -27,14 +25,14 @@ from gapa_lightning.modules.recipes import (
     WARM_UP,
 )
 from gapa_lightning.modules.scaling import flat_pair, measure_scaling
+from gapa_lightning.modules.scored import ScoredModule
 from gapa_lightning.modules.table_network import ColumnEmbedding, TableNetwork
 from gapa_lightning.storage.formats import stamp, upgraded
-from gapa_lightning.trainer.data import flattened
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU}
 
 
-class BackboneModule(EitherModule):
+class BackboneModule(ScoredModule):
     """A network from raw inputs to the target's own units, or to logits where the targets are integers.
 
     Its sizes and scalers come from the training data, or from the weights that it loads. The layers of
@@ -126,7 +124,7 @@ class BackboneModule(EitherModule):
         self.network = nn.Sequential()
         for name in ("input_mean", "input_scale", "target_mean", "target_scale"):
             self.register_buffer(name, torch.empty(0))
-        self._sums: dict[str, float] = {}
+        self._sums = {}
         # Unlike load_state_dict, the hook also runs when the backbone is part of a larger module.
         self.register_load_state_dict_pre_hook(BackboneModule._build_for)
 
@@ -202,7 +200,9 @@ class BackboneModule(EitherModule):
         if stage != "fit":
             return
         # The Trainer's public loader does not exist yet, and would hold only this rank's rows.
-        loader, rows = training_data(self.trainer, fresh=True), TrainingRows()
+        loader = training_data(self.trainer, fresh=True)
+        # Images get the table network only if it was asked for, or was loaded.
+        rows = TrainingRows(images=self._recipe_given or bool(self.network))
         # A stream with no length may never end.
         batches = islice(loader, sized_len(loader) or max(DEFAULT_STEPS.values()))
         cast = self.trainer.precision_plugin.convert_input
@@ -344,39 +344,5 @@ class BackboneModule(EitherModule):
         self.log("train_loss", loss, prog_bar=True)
         return loss
 
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._add_scores(batch, batch_idx, self.trainer.val_dataloaders, dataloader_idx)
-
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._add_scores(batch, batch_idx, self.trainer.test_dataloaders, dataloader_idx)
-
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self(batch if isinstance(batch, Tensor) else batch[0])
-
-    def on_validation_epoch_start(self) -> None:
-        self._sums = {}
-
-    on_test_epoch_start = on_validation_epoch_start
-
-    def on_validation_epoch_end(self) -> None:
-        self._log_scores("val")
-
-    def on_test_epoch_end(self) -> None:
-        self._log_scores("test")
-
-    def _add_scores(self, batch: Any, batch_idx: int, loaders: Any, dataloader_idx: int) -> None:
-        scores = self._row_scores(batch)
-        rows = real_rows(flattened(loaders)[dataloader_idx], batch_idx, len(scores["loss"]))
-        sums = {name: score[:rows].float().sum().item() for name, score in scores.items()}
-        for name, value in {"rows": rows, **sums}.items():
-            self._sums[name] = self._sums.get(name, 0) + value
-
-    def _log_scores(self, stage: str) -> None:
-        local = torch.tensor(list(self._sums.values()), device=self.device)
-        sums = dict(zip(self._sums, self.trainer.strategy.reduce(local, reduce_op="sum"), strict=True))
-        rows = sums.pop("rows")
-        means = {name: total / rows for name, total in sums.items()}
-        if "mse" in means:
-            means["rmse"] = means.pop("mse").sqrt()
-        # The ranks already agree; sync_dist only spares the user Lightning's warning.
-        self.log_dict({f"{stage}_{name}": means[name] for name in means}, prog_bar=True, sync_dist=True)

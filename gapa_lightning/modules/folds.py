@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gapa_lightning.loading.sampling import Sample, hash_rows, scramble
-from gapa_lightning.modules.scaling import flat_pair
+from gapa_lightning.modules.scaling import are_images, flat_pair
 from gapa_lightning.modules.table_network import MEMBERS
 
 # Quantiles come from a sample of the rows, which is smaller where they are wide.
@@ -32,9 +32,10 @@ def fold_masks(x: Tensor, y: Tensor, common: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class TrainingRows:
-    """What the table network needs from a pass over the training batches."""
+    """What the table network needs from a pass over the training batches. `images=False` skips images."""
 
-    def __init__(self) -> None:
+    def __init__(self, images: bool = True) -> None:
+        self._images = images
         self._sample, self._rows = Sample(SAMPLED_ROWS), 0
         self._hashes = [torch.empty(0, dtype=torch.long)]
 
@@ -42,10 +43,11 @@ class TrainingRows:
         """The same batches. `cast` gives them the precision that they will have in training."""
         for batch in batches:
             x, y = (part.cpu() for part in flat_pair(batch))
-            self._sample.size = min(SAMPLED_ROWS, SAMPLED_VALUES // x.shape[1] + 1)
-            self._sample.add(scramble(self._rows + torch.arange(len(x))), x.float())
-            self._hashes.append(row_hashes(*cast((x, y))))
-            self._rows += len(x)
+            if self._images or not are_images(batch[0]):
+                self._sample.size = min(SAMPLED_ROWS, SAMPLED_VALUES // x.shape[1] + 1)
+                self._sample.add(scramble(self._rows + torch.arange(len(x))), x.float())
+                self._hashes.append(row_hashes(*cast((x, y))))
+                self._rows += len(x)
             yield batch
 
     def sample(self) -> Tensor:

@@ -63,6 +63,10 @@ def flat_pair(batch: Any) -> tuple[Tensor, Tensor]:
     return x.reshape(len(x), -1), y.reshape(len(y), -1)
 
 
+def are_images(x: Tensor) -> bool:
+    return sum(size > 1 for size in x.shape[1:]) > 1
+
+
 def measure_scaling(loader: Iterable[Any]) -> Scaling:
     """Stream the training batches. Integer targets are classes, with one output each.
 
@@ -81,7 +85,7 @@ def measure_scaling(loader: Iterable[Any]) -> Scaling:
         batches += 1
     if batches == 0:
         raise GAPAError("The training loader yields no batches. Give it data.")
-    images = sum(size > 1 for size in batch[0].shape[1:]) > 1
+    images = are_images(batch[0])
     input_scaling = inputs.mean_and_scale("inputs", pooled=images)
     if y.is_floating_point():
         return Scaling(*input_scaling, *targets.mean_and_scale("targets"), batches, images)

@@ -10,6 +10,7 @@ from lightning.pytorch import Callback
 import gapa_lightning as gl
 from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.modules.folds import TrainingRows, fold_masks
+from gapa_lightning.modules.recipes import SHRINKAGE
 from gapa_lightning.modules.table_network import ALL_RAMPS, MEMBERS, RAMP_HEIGHT, ColumnEmbedding
 from gapa_lightning.storage.formats import upgraded_config
 from tests.modules.test_backbone import loader, rmse, table, trainer
@@ -99,6 +100,20 @@ def test_on_noise_it_stops_early_and_saves_its_best_epoch_whatever_the_validatio
     assert torch.equal(saved(x), module(x)) and torch.equal(modules[0](x), module(x))
 
 
+def test_the_penalty_for_classes_overfits_useless_columns_less_than_that_for_numbers(monkeypatch):
+    x = torch.rand(2400, 8)
+    labels = (torch.rand(2400) < torch.where(x[:, 0] > 0.5, 0.85, 0.15)).long()
+
+    def new_rows_loss():
+        torch.manual_seed(0)
+        module = fitted(gl.BackboneModule(width=8, steps=120), loader(x[:400], labels[:400], 100))
+        return torch.nn.functional.cross_entropy(module(x[400:]), labels[400:])
+
+    own = new_rows_loss()
+    monkeypatch.setattr("gapa_lightning.modules.backbone.CLASS_SHRINKAGE", SHRINKAGE)
+    assert own < new_rows_loss() - 0.005
+
+
 def test_training_goes_on_from_its_own_weights_and_not_from_those_it_showed():
     class Weights(Callback):
         def __init__(self):
@@ -123,6 +138,12 @@ def test_images_and_subclasses_get_the_plain_recipe():
     images = fitted(gl.BackboneModule(steps=1), loader(torch.rand(8, 1, 3, 3), torch.arange(8) % 2))
     for module in (images, Own()):
         assert (module.recipe, module.hparams.width, module.activation) == ("plain", 200, "tanh")
+
+
+def test_images_get_the_table_network_when_it_is_asked_for():
+    x = torch.rand(8, 1, 3, 3)
+    module = fitted(small(recipe="table", steps=1), loader(x, torch.arange(8) % 2))
+    assert module.network.embedding.column.unique().tolist() == list(range(9)) and module(x).shape == (8, 2)
 
 
 def test_released_weights_load_into_a_default_module_and_resume_by_the_released_recipe():
