@@ -124,7 +124,6 @@ class BackboneModule(ScoredModule):
         self.network = nn.Sequential()
         for name in ("input_mean", "input_scale", "target_mean", "target_scale"):
             self.register_buffer(name, torch.empty(0))
-        self._sums = {}
         # Unlike load_state_dict, the hook also runs when the backbone is part of a larger module.
         self.register_load_state_dict_pre_hook(BackboneModule._build_for)
 
@@ -208,7 +207,7 @@ class BackboneModule(ScoredModule):
         cast = self.trainer.precision_plugin.convert_input
         scaling = measure_scaling(rows.recording(batches, cast) if self.recipe == "table" else batches)
         embedding = None
-        if not self.network and self.recipe == "table" and (self._recipe_given or not scaling.images):
+        if rows.count and not self.network:
             sample = (rows.sample() - scaling.input_mean.float()) / scaling.input_scale.float()
             embedding = ColumnEmbedding.from_sample(sample)
         scaling, embedding, self._common = self.trainer.strategy.broadcast(

@@ -36,7 +36,7 @@ class TrainingRows:
 
     def __init__(self, images: bool = True) -> None:
         self._images = images
-        self._sample, self._rows = Sample(SAMPLED_ROWS), 0
+        self._sample, self.count = Sample(SAMPLED_ROWS), 0
         self._hashes = [torch.empty(0, dtype=torch.long)]
 
     def recording(self, batches: Iterable[Any], cast: Callable[[Any], Any]) -> Iterator[Any]:
@@ -45,9 +45,9 @@ class TrainingRows:
             x, y = (part.cpu() for part in flat_pair(batch))
             if self._images or not are_images(batch[0]):
                 self._sample.size = min(SAMPLED_ROWS, SAMPLED_VALUES // x.shape[1] + 1)
-                self._sample.add(scramble(self._rows + torch.arange(len(x))), x.float())
+                self._sample.add(scramble(self.count + torch.arange(len(x))), x.float())
                 self._hashes.append(row_hashes(*cast((x, y))))
-                self._rows += len(x)
+                self.count += len(x)
             yield batch
 
     def sample(self) -> Tensor:

@@ -19,7 +19,6 @@ class Scaling:
     target_mean: Tensor
     target_scale: Tensor
     batches: int
-    images: bool
 
 
 class _Moments:
@@ -85,10 +84,9 @@ def measure_scaling(loader: Iterable[Any]) -> Scaling:
         batches += 1
     if batches == 0:
         raise GAPAError("The training loader yields no batches. Give it data.")
-    images = are_images(batch[0])
-    input_scaling = inputs.mean_and_scale("inputs", pooled=images)
+    input_scaling = inputs.mean_and_scale("inputs", pooled=are_images(batch[0]))
     if y.is_floating_point():
-        return Scaling(*input_scaling, *targets.mean_and_scale("targets"), batches, images)
+        return Scaling(*input_scaling, *targets.mean_and_scale("targets"), batches)
     if y.shape[1] != 1 or lowest < 0 or not 0 < highest < targets.rows:
         raise GAPAError(
             f"Integer targets mean classes, but these are {y.shape[1]} a row and run from {lowest} to "
@@ -96,4 +94,4 @@ def measure_scaling(loader: Iterable[Any]) -> Scaling:
             "targets to floats for regression."
         )
     classes = highest + 1
-    return Scaling(*input_scaling, torch.zeros(classes), torch.ones(classes), batches, images)
+    return Scaling(*input_scaling, torch.zeros(classes), torch.ones(classes), batches)

@@ -13,7 +13,9 @@ from gapa_lightning.trainer.data import flattened
 class ScoredModule(EitherModule):
     """Logs the mean of each of `_row_scores`, and "mse" as its root."""
 
-    _sums: dict[str, float]
+    def __init__(self) -> None:
+        super().__init__()
+        self._sums: dict[str, float] = {}
 
     def _row_scores(self, batch: Any) -> dict[str, Tensor]:
         """Each score is `(batch,)`, and one of them is "loss"."""

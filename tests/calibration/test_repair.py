@@ -125,8 +125,7 @@ def test_shared_rows_draw_a_warning_in_any_order(method):
 @pytest.mark.parametrize(("method", "count"), [("free", 30_000), ("variational", 300)])
 def test_a_repair_on_training_rows_draws_a_warning_also_from_a_file(method, count, tmp_path):
     x, y = rows(plain, count)
-    steps = {"steps": 10} if method == "variational" else {}
-    gapa = gl.fit(Known(), [(x, y)], [rows(plain, 100)], method=method, **steps)
+    gapa = fit_with(method, (x, y), rows(plain, 100))
     gapa.save(tmp_path / "gapa.pt")
     gapa = gl.load(tmp_path / "gapa.pt", gapa.model)
     with warnings.catch_warnings():
