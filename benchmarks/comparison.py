@@ -18,13 +18,13 @@ from benchmarks.intervals import coverage_by_fifth
 from benchmarks.rivals import REGRESSION_ONLY, rivals
 from benchmarks.sets import SETS, trained
 from benchmarks.timing import measured
-from gapa_lightning.calibration.conformal import is_reserved
-from gapa_lightning.calibration.fitted import Measurement
-from gapa_lightning.calibration.fitting import fit_calibration
-from gapa_lightning.calibration.layout import OutputLayout
-from gapa_lightning.calibration.rows import ValidationRows
-from gapa_lightning.calibration.tasks.base import Request
-from gapa_lightning.loading.sampling import scramble
+from gapa_lightning.core.conformal import is_reserved
+from gapa_lightning.core.fitted import Measurement
+from gapa_lightning.core.fitting import fit_calibration
+from gapa_lightning.core.layout import OutputLayout
+from gapa_lightning.core.measured import ValidationRows
+from gapa_lightning.core.sampling import scramble
+from gapa_lightning.core.tasks.base import Request
 from gapa_lightning.metrics import CRPS, ECE, NLL, Brier, Coverage
 
 

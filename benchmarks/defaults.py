@@ -10,7 +10,7 @@ import pandas as pd
 import gapa_lightning as gl
 from benchmarks.intervals import predict
 from benchmarks.sets import trained
-from gapa_lightning.gapa import neurons
+from gapa_lightning.methods.gapa import neurons
 from gapa_lightning.metrics import NLL
 
 

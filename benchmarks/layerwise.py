@@ -13,7 +13,7 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from gapa_lightning.laplace.approximation import Approximation
+from gapa_lightning.methods.laplace.approximation import Approximation
 
 
 @torch.enable_grad()

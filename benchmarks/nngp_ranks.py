@@ -16,8 +16,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.nngp_accuracy import mnist, published_gp
 from benchmarks.timing import measured
-from gapa_lightning.nngp.costs import needed_bytes, work_of_ranks
-from gapa_lightning.nngp.memory import GIB
+from gapa_lightning.methods.nngp.costs import needed_bytes, work_of_ranks
+from gapa_lightning.methods.nngp.memory import GIB
 
 # Torch counts matrix products by itself. These are the textbook counts, from the shapes that are passed.
 SOLVERS = {

@@ -16,11 +16,11 @@ from transformers import AutoModelForImageClassification, AutoModelForSequenceCl
 
 import gapa_lightning as gl
 from benchmarks.timing import relative_times
-from gapa_lightning.gapa.plan import trace
-from gapa_lightning.gapa.sketch_check import sketch_error
-from gapa_lightning.loading.unpacking import Inputs
-from gapa_lightning.tracing.borrowing import borrowed
-from gapa_lightning.tracing.outputs import select_output
+from gapa_lightning.core.rows import Inputs
+from gapa_lightning.methods.gapa.plan import trace
+from gapa_lightning.methods.gapa.sketch_check import sketch_error
+from gapa_lightning.observe.tracing.borrowing import borrowed
+from gapa_lightning.observe.tracing.outputs import select_output
 
 
 @torch.no_grad()

@@ -14,10 +14,10 @@ import gapa_lightning as gl
 from benchmarks.layerwise import JudgedLayerwise, Layerwise
 from benchmarks.sets import PAPER, quiet_trainer
 from benchmarks.variance_head import fit_variance_head, with_last_features
-from gapa_lightning.gapa.plan import trace
-from gapa_lightning.laplace.approximation import Approximation
-from gapa_lightning.loading.unpacking import Inputs
-from gapa_lightning.tracing.borrowing import borrowed
+from gapa_lightning.core.rows import Inputs
+from gapa_lightning.methods.gapa.plan import trace
+from gapa_lightning.methods.laplace.approximation import Approximation
+from gapa_lightning.observe.tracing.borrowing import borrowed
 
 # Classes have one loss, so these rows would repeat others.
 REGRESSION_ONLY = (
@@ -102,9 +102,11 @@ def laplace(model, data, task, *, method, values=None, kind=Approximation, **opt
         return made[-1]
 
     with (
-        mock.patch("gapa_lightning.laplace.fitting.Approximation", make),
+        mock.patch("gapa_lightning.methods.laplace.fitting.Approximation", make),
         # A busy machine must not shorten VaLLA's training.
-        mock.patch("gapa_lightning.laplace.approximation.time", SimpleNamespace(monotonic=time.process_time)),
+        mock.patch(
+            "gapa_lightning.methods.laplace.approximation.time", SimpleNamespace(monotonic=time.process_time)
+        ),
     ):
         trainer.fit(module, *loaders)
         module(x[:1])

@@ -6,10 +6,10 @@ import functools
 import torch
 from torch import nn
 
-from gapa_lightning.calibration.conformal import is_reserved
-from gapa_lightning.calibration.fitting import validation_nll
-from gapa_lightning.calibration.rows import ValidationRows
-from gapa_lightning.calibration.tasks import TASKS
+from gapa_lightning.core.conformal import is_reserved
+from gapa_lightning.core.fitting import validation_nll
+from gapa_lightning.core.measured import ValidationRows
+from gapa_lightning.core.tasks import TASKS
 
 STEPS, BATCH, CHECK_EVERY = 3000, 512, 200
 

@@ -2,19 +2,19 @@
 
 import importlib
 
-from gapa_lightning.calibration.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.callbacks.gapa import GAPACallback
+from gapa_lightning.core.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.errors import GAPAError, GAPAWarning
-from gapa_lightning.fit import fit
-from gapa_lightning.gapa.loading import load
-from gapa_lightning.gapa.model import GAPA
+from gapa_lightning.methods.gapa.loading import load
+from gapa_lightning.methods.gapa.model import GAPA
+from gapa_lightning.methods.nngp.conv_kernel import ConvNNGPKernel
+from gapa_lightning.methods.nngp.kernel import NNGPKernel
+from gapa_lightning.methods.nngp.model import NNGP
 from gapa_lightning.modules.backbone import BackboneModule
+from gapa_lightning.modules.fit import fit
 from gapa_lightning.modules.gapa import GAPAModule
 from gapa_lightning.modules.laplace import LaplaceModule
 from gapa_lightning.modules.nngp import NNGPModule
-from gapa_lightning.nngp.conv_kernel import ConvNNGPKernel
-from gapa_lightning.nngp.kernel import NNGPKernel
-from gapa_lightning.nngp.model import NNGP
 from gapa_lightning.storage import class_paths  # noqa: F401
 
 __all__ = [

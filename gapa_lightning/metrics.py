@@ -12,11 +12,11 @@ from torchmetrics import Metric
 from torchmetrics.functional.classification import binary_auroc
 from torchmetrics.utilities import dim_zero_cat
 
-from gapa_lightning.calibration.conformal import check_level
-from gapa_lightning.calibration.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.compat.torch import KeepsPrecision
+from gapa_lightning.core.conformal import check_level
+from gapa_lightning.core.prediction import ClassPrediction, Prediction, RegressionPrediction
+from gapa_lightning.core.targets import IGNORED, aligned
 from gapa_lightning.errors import GAPAError, check_choice
-from gapa_lightning.loading.targets import IGNORED, aligned
 
 __all__ = ["CQM", "CRPS", "ECE", "NLL", "Accuracy", "Brier", "Coverage", "IntervalWidth", "UnfamiliarAUROC"]
 

@@ -10,9 +10,9 @@ from lightning_utilities.core.imports import RequirementCache
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from gapa_lightning.gapa.plan import trace
-from gapa_lightning.loading.unpacking import Inputs
-from gapa_lightning.tracing.borrowing import borrowed
+from gapa_lightning.core.rows import Inputs
+from gapa_lightning.methods.gapa.plan import trace
+from gapa_lightning.observe.tracing.borrowing import borrowed
 
 PAPER = {"layers": "first", "noise": "gaussian", "joint": False}
 # A forked worker skips the imports, which take most of a spawned one's time.

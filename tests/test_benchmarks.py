@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from benchmarks.layerwise import Layerwise
-from gapa_lightning.laplace.approximation import Approximation, Units
+from gapa_lightning.methods.laplace.approximation import Approximation, Units
 from tests.support import mlp
 
 

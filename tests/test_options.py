@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import gapa_lightning as gl
-from gapa_lightning.options import GAPAOptions
+from gapa_lightning.methods.options import GAPAOptions
 from tests.support import assert_same_prediction, loaders, mlp, trainer
 
 

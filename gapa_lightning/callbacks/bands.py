@@ -13,8 +13,8 @@ from torch import Tensor
 from gapa_lightning.callbacks.predictors import find_predictor
 from gapa_lightning.compat.twins import EitherCallback
 from gapa_lightning.errors import GAPAError, check_positive
-from gapa_lightning.gapa.model import GAPA
-from gapa_lightning.loading.reader import RawBatch
+from gapa_lightning.methods.gapa.model import GAPA
+from gapa_lightning.observe.loading.reader import RawBatch
 from gapa_lightning.plots import plot_band, plot_neuron, widened_grid
 from gapa_lightning.storage.files import atomic_write
 

@@ -18,9 +18,9 @@ from gapa_lightning.compat.lightning import (
 )
 from gapa_lightning.compat.twins import is_a
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.modules.trainer_data import ranks_of
+from gapa_lightning.observe.tracing.fingerprints import fingerprint, same_weights
 from gapa_lightning.storage.naming import weights_name
-from gapa_lightning.tracing.fingerprints import fingerprint, same_weights
-from gapa_lightning.trainer.data import ranks_of
 
 # From these entries, Lightning's weight averaging restores the unaveraged weights when it loads a checkpoint.
 UNAVERAGED = ("current_model_state", "averaging_state")

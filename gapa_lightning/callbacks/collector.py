@@ -7,11 +7,11 @@ import torch
 from lightning.pytorch import Trainer
 from torch.utils.data import DistributedSampler
 
-from gapa_lightning.calibration.prediction import Prediction
 from gapa_lightning.compat.lightning import callbacks_of, returns_predictions
 from gapa_lightning.compat.twins import is_a
+from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.trainer.data import flattened, ranks_of
+from gapa_lightning.modules.trainer_data import flattened, ranks_of
 
 
 class PredictionCollector:

@@ -11,11 +11,11 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from gapa_lightning.calibration.prediction import ClassPrediction, Prediction, RegressionPrediction
+from gapa_lightning.core.prediction import ClassPrediction, Prediction, RegressionPrediction
+from gapa_lightning.datamodules.tables.cells import as_text
+from gapa_lightning.datamodules.tables.datasets import OwnRows
+from gapa_lightning.datamodules.tables.options import name_key
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.tables.cells import as_text
-from gapa_lightning.tables.datasets import OwnRows
-from gapa_lightning.tables.options import name_key
 
 Columns = dict[str, pa.Array]
 

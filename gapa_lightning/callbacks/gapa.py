@@ -13,8 +13,6 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from gapa_lightning.calibration.inspection import MIN_VALIDATION_ROWS, no_validation_error
-from gapa_lightning.calibration.prediction import Prediction
 from gapa_lightning.callbacks.checkpoints import STOPPED_EARLY, RunCheckpoints, monitor_of
 from gapa_lightning.callbacks.collector import PredictionCollector
 from gapa_lightning.callbacks.results import Results
@@ -26,24 +24,26 @@ from gapa_lightning.compat.lightning import (
     rank_zero_warn,
 )
 from gapa_lightning.compat.twins import EitherCallback
+from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.errors import GAPAError, check_choice
-from gapa_lightning.gapa.fitting import check_data, fit_free
-from gapa_lightning.gapa.loading import restore
-from gapa_lightning.gapa.model import GAPA
-from gapa_lightning.gapa.setup import FitSetup, user_code
-from gapa_lightning.loading.reader import RawBatch, Reader, check_rereadable, is_in_memory
-from gapa_lightning.loading.unpacking import check_forward
+from gapa_lightning.methods.gapa.fitting import check_data, fit_free
+from gapa_lightning.methods.gapa.loading import restore
+from gapa_lightning.methods.gapa.model import GAPA
+from gapa_lightning.methods.gapa.setup import FitSetup, user_code
+from gapa_lightning.methods.options import GAPAOptions, takes
+from gapa_lightning.modules import trainer_data as data
 from gapa_lightning.modules.predictor import PredictorModule
-from gapa_lightning.options import GAPAOptions, takes
-from gapa_lightning.steps.splitter import Splitter
+from gapa_lightning.modules.scoreboard import Scoreboard, predict_all
+from gapa_lightning.modules.trainer_data import check_strategy, ranks_of
+from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS, no_validation_error
+from gapa_lightning.observe.loading.reader import RawBatch, Reader, check_rereadable, is_in_memory
+from gapa_lightning.observe.loading.unpacking import check_forward
+from gapa_lightning.observe.steps.splitter import Splitter
+from gapa_lightning.observe.tracing.borrowing import borrowed
+from gapa_lightning.observe.tracing.copying import check_copy, frozen_copy, has_lazy_layers
+from gapa_lightning.observe.tracing.fingerprints import fingerprint
 from gapa_lightning.storage.files import read_torch_file
 from gapa_lightning.storage.naming import calibration_name, find_calibration, near, not_found_error
-from gapa_lightning.tracing.borrowing import borrowed
-from gapa_lightning.tracing.copying import check_copy, frozen_copy, has_lazy_layers
-from gapa_lightning.tracing.fingerprints import fingerprint
-from gapa_lightning.trainer import data
-from gapa_lightning.trainer.data import check_strategy, ranks_of
-from gapa_lightning.trainer.scores import Scoreboard, predict_all
 
 
 @takes(GAPAOptions)

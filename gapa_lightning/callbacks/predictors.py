@@ -6,14 +6,14 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from gapa_lightning.calibration.prediction import Prediction
 from gapa_lightning.callbacks.gapa import GAPACallback
 from gapa_lightning.compat.lightning import callbacks_of
+from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.loading.reader import RawBatch
 from gapa_lightning.modules.predictor import PredictorModule
-from gapa_lightning.steps.splitter import Splitter
-from gapa_lightning.trainer.scores import predict_all
+from gapa_lightning.modules.scoreboard import predict_all
+from gapa_lightning.observe.loading.reader import RawBatch
+from gapa_lightning.observe.steps.splitter import Splitter
 
 
 def has_error_bars(callbacks: Iterable[Callback], pl_module: LightningModule) -> bool:

@@ -12,18 +12,18 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from gapa_lightning.calibration.conformal import check_level
-from gapa_lightning.calibration.prediction import Prediction
 from gapa_lightning.callbacks.columns import for_spreadsheets, prediction_table, writing
 from gapa_lightning.callbacks.predictors import has_error_bars, predicted_batch
 from gapa_lightning.compat.lightning import callbacks_of
 from gapa_lightning.compat.twins import EitherCallback
+from gapa_lightning.core.conformal import check_level
+from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.datamodules.table import TableDataModule
+from gapa_lightning.datamodules.tables.datasets import NewRows, OwnRows
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.loading.reader import RawBatch
+from gapa_lightning.modules.trainer_data import flattened, ranks_of
+from gapa_lightning.observe.loading.reader import RawBatch
 from gapa_lightning.storage.files import StrPath, atomic_write
-from gapa_lightning.tables.datasets import NewRows, OwnRows
-from gapa_lightning.trainer.data import flattened, ranks_of
 
 WRITERS = {".csv": pyarrow.csv.CSVWriter, ".parquet": pyarrow.parquet.ParquetWriter}
 

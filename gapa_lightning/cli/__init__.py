@@ -10,9 +10,9 @@ from gapa_lightning.cli.commands import CLI, SaveConfigOfFit, run_config, split_
 from gapa_lightning.cli.console import LOUD, command, without_lightnings_advice
 from gapa_lightning.cli.recalibration import RecalibratingCLI, RecalibratingTrainer
 from gapa_lightning.compat.config import CONFIG_HEADER, for_this_version
+from gapa_lightning.datamodules.tables.problems import TableError
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.formats import VERSIONS, upgraded_config
-from gapa_lightning.tables.problems import TableError
 
 __all__ = ["CLI", "SaveConfigOfFit", "main"]
 

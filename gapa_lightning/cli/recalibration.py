@@ -15,7 +15,7 @@ from gapa_lightning.cli.console import command
 from gapa_lightning.compat.lightning import callbacks_of, subcommand_parser
 from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.gapa.loading import load
+from gapa_lightning.methods.gapa.loading import load
 from gapa_lightning.modules.gapa import GAPAModule
 from gapa_lightning.storage.files import read_torch_file
 

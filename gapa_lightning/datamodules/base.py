@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from gapa_lightning.compat.twins import EitherDataModule
 from gapa_lightning.datamodules.download import Source, fetch, local_file, sample_file
 from gapa_lightning.errors import GAPAError, check_positive
-from gapa_lightning.loading.reader import EVALUATION_BATCH_SIZE, Pair
+from gapa_lightning.observe.loading.reader import EVALUATION_BATCH_SIZE, Pair
 
 Splits = dict[str, Pair]
 

@@ -9,15 +9,24 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader
 
 from gapa_lightning.compat.twins import EitherDataModule
+from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.datamodules.base import EVALUATION_BATCH_SIZE, Pair, already_collated
+from gapa_lightning.datamodules.tables.datasets import NewRows, TableRows
+from gapa_lightning.datamodules.tables.options import MISSING, TableOptions, listed, name_key
+from gapa_lightning.datamodules.tables.reading import (
+    SPLIT_NAMES,
+    LearntTable,
+    read_again,
+    read_first,
+    read_held_out,
+)
+from gapa_lightning.datamodules.tables.split import Split
 from gapa_lightning.errors import GAPAError, check_choice
-from gapa_lightning.loading.ranks import Ranks
 from gapa_lightning.storage.files import StrPath, read_torch_file
 from gapa_lightning.storage.formats import VERSIONS, check_version
-from gapa_lightning.tables.datasets import NewRows, TableRows
-from gapa_lightning.tables.options import MISSING, TableOptions, listed, name_key
-from gapa_lightning.tables.reading import SPLIT_NAMES, LearntTable, read_again, read_first, read_held_out
-from gapa_lightning.tables.split import Split
+
+# Configs of the first release name `table.module`, which Python looks for only inside a package.
+__path__: list[str] = []
 
 
 class TableDataModule(EitherDataModule):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gapa_lightning.loading.sampling import Sample, hash_rows, scramble
+from gapa_lightning.core.sampling import Sample, hash_rows, scramble
 from gapa_lightning.modules.scaling import are_images, flat_pair
 from gapa_lightning.modules.table_network import MEMBERS
 

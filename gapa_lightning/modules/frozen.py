@@ -7,18 +7,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.calibration.inspection import no_validation_error
 from gapa_lightning.compat.lightning import attach, follow_parameters, has_validation
 from gapa_lightning.compat.torch import MoveHooks
 from gapa_lightning.compat.twins import is_a
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.loading.unpacking import Unpack, Unpacker
 from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.predictor import PredictorModule
+from gapa_lightning.modules.trainer_data import check_strategy
+from gapa_lightning.observe.inspection import no_validation_error
+from gapa_lightning.observe.loading.unpacking import Unpack, Unpacker
+from gapa_lightning.observe.tracing.copying import frozen_copy
 from gapa_lightning.storage.files import StrPath, read_torch_file
 from gapa_lightning.storage.formats import VERSIONS, kind_of, stamp, upgraded
-from gapa_lightning.tracing.copying import frozen_copy
-from gapa_lightning.trainer.data import check_strategy
 
 
 class FrozenBackboneModule(MoveHooks, PredictorModule):

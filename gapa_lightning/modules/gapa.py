@@ -6,23 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.calibration.prediction import AnyPrediction
 from gapa_lightning.compat.lightning import save_hyperparameters, trainer_of
+from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.errors import GAPAError, check_positive
-from gapa_lightning.gapa.loading import restore
-from gapa_lightning.gapa.model import GAPA
-from gapa_lightning.gapa.plan import trace
-from gapa_lightning.gapa.setup import FitSetup, user_code
-from gapa_lightning.gapa.variational_search import VariationalSearch
-from gapa_lightning.loading.reader import RawBatch, real_rows
+from gapa_lightning.methods.gapa.loading import restore
+from gapa_lightning.methods.gapa.model import GAPA
+from gapa_lightning.methods.gapa.plan import trace
+from gapa_lightning.methods.gapa.setup import FitSetup, user_code
+from gapa_lightning.methods.gapa.variational_search import VariationalSearch
+from gapa_lightning.methods.options import GAPAOptions, takes
 from gapa_lightning.modules.frozen import FrozenBackboneModule
-from gapa_lightning.options import GAPAOptions, takes
-from gapa_lightning.steps.splitter import Splitter
+from gapa_lightning.modules.trainer_data import training_loaders, training_reader, validation_reader
+from gapa_lightning.observe.loading.reader import RawBatch, real_rows
+from gapa_lightning.observe.steps.splitter import Splitter
+from gapa_lightning.observe.tracing.borrowing import borrowed
+from gapa_lightning.observe.tracing.call import UserCode
+from gapa_lightning.observe.tracing.fingerprints import check_unsaved
 from gapa_lightning.storage.files import StrPath, read_torch_file
-from gapa_lightning.tracing.borrowing import borrowed
-from gapa_lightning.tracing.call import UserCode
-from gapa_lightning.tracing.fingerprints import check_unsaved
-from gapa_lightning.trainer.data import training_loaders, training_reader, validation_reader
 
 # Optimiser steps between two looks at the validation data, if an epoch is not shorter.
 CHECK_STEPS = range(10, 101)

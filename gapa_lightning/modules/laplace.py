@@ -5,21 +5,21 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.calibration.fitted import Measurement
-from gapa_lightning.calibration.prediction import AnyPrediction
 from gapa_lightning.compat.lightning import save_hyperparameters
+from gapa_lightning.core.fitted import Measurement
+from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.errors import GAPAError, check_choice, check_positive
-from gapa_lightning.laplace.approximation import METHODS, Approximation, import_laplace
-from gapa_lightning.laplace.fitting import FittedLaplace, fit_laplace
-from gapa_lightning.loading.unpacking import check_forward
+from gapa_lightning.methods.laplace.approximation import METHODS, Approximation, import_laplace
+from gapa_lightning.methods.laplace.fitting import FittedLaplace, fit_laplace
+from gapa_lightning.methods.options import CalibrationOptions, takes
 from gapa_lightning.modules.frozen import FrozenBackboneModule
-from gapa_lightning.options import CalibrationOptions, takes
-from gapa_lightning.steps.splitter import Splitter
+from gapa_lightning.modules.trainer_data import training_reader, validation_reader
+from gapa_lightning.observe.loading.unpacking import check_forward
+from gapa_lightning.observe.steps.splitter import Splitter
+from gapa_lightning.observe.tracing.borrowing import borrowed
+from gapa_lightning.observe.tracing.call import BoundCall
+from gapa_lightning.observe.tracing.outputs import select_output
 from gapa_lightning.storage.files import StrPath
-from gapa_lightning.tracing.borrowing import borrowed
-from gapa_lightning.tracing.call import BoundCall
-from gapa_lightning.tracing.outputs import select_output
-from gapa_lightning.trainer.data import training_reader, validation_reader
 
 
 @takes(CalibrationOptions)

@@ -7,21 +7,21 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from gapa_lightning.calibration.bounds import BoundsOption, plain_bounds
-from gapa_lightning.calibration.noise import LawName
-from gapa_lightning.calibration.prediction import AnyPrediction
 from gapa_lightning.compat.lightning import callbacks_of, has_validation
 from gapa_lightning.compat.twins import EitherCallback
+from gapa_lightning.core.bounds import BoundsOption, plain_bounds
+from gapa_lightning.core.noise import LawName
+from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.loading.reader import Reader
+from gapa_lightning.methods.nngp.conv_kernel import ConvNNGPKernel
+from gapa_lightning.methods.nngp.fitted import restored
+from gapa_lightning.methods.nngp.kernel import NNGPKernel
+from gapa_lightning.methods.nngp.memory import budget, check_memory
+from gapa_lightning.methods.nngp.model import NNGP
+from gapa_lightning.methods.nngp.relevance import describe
 from gapa_lightning.modules.predictor import PredictorModule
-from gapa_lightning.nngp.conv_kernel import ConvNNGPKernel
-from gapa_lightning.nngp.fitted import restored
-from gapa_lightning.nngp.kernel import NNGPKernel
-from gapa_lightning.nngp.memory import budget, check_memory
-from gapa_lightning.nngp.model import NNGP
-from gapa_lightning.nngp.relevance import describe
-from gapa_lightning.trainer.data import check_strategy, ranks_of, training_reader, validation_reader
+from gapa_lightning.modules.trainer_data import check_strategy, ranks_of, training_reader, validation_reader
+from gapa_lightning.observe.loading.reader import Reader
 
 # No machine factorises this many rows, so the check of memory ends an endless stream before this does.
 STREAM_BATCHES = 10**9
@@ -174,7 +174,7 @@ class NNGPModule(PredictorModule):
             planned = sum(source.size or 0 for source in reader.sources)
             for batch in reader.using(self._splitter.validation):
                 (x,) = batch.inputs.tensors()
-                batches.append((batch.rows, x.cpu(), batch.target.cpu()))
+                batches.append((batch.place, x.cpu(), batch.target.cpu()))
                 rows += len(x)
                 if bounded:
                     # Only the last batch of a loader may be short.

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.calibration.prediction import AnyPrediction, Prediction
 from gapa_lightning.compat.twins import EitherModule
-from gapa_lightning.loading.reader import RawBatch
-from gapa_lightning.loading.unpacking import Examples, Inputs, Unpacker
-from gapa_lightning.steps.splitter import Splitter
-from gapa_lightning.tracing.call import BoundCall
-from gapa_lightning.trainer.scores import Scoreboard, predict_all
+from gapa_lightning.core.prediction import AnyPrediction, Prediction
+from gapa_lightning.core.rows import Inputs, Rows
+from gapa_lightning.modules.scoreboard import Scoreboard, predict_all
+from gapa_lightning.observe.loading.reader import RawBatch
+from gapa_lightning.observe.loading.unpacking import Unpacker
+from gapa_lightning.observe.steps.splitter import Splitter
+from gapa_lightning.observe.tracing.call import BoundCall
 
 
 class PredictorModule(EitherModule):
@@ -72,7 +73,7 @@ class PredictorModule(EitherModule):
         with torch.autocast(self.device.type, enabled=False):
             return predict_all(self, calls)
 
-    def _score(self, loaders: Any, raw: RawBatch, parts: list[Examples]) -> tuple[Prediction, Tensor] | None:
+    def _score(self, loaders: Any, raw: RawBatch, parts: list[Rows]) -> tuple[Prediction, Tensor] | None:
         if raw.number == raw.loader == 0:
             # An interrupted run may have left sums behind.
             self._scoreboard = Scoreboard()

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gapa_lightning.compat.twins import EitherModule
-from gapa_lightning.loading.reader import real_rows
-from gapa_lightning.trainer.data import flattened
+from gapa_lightning.modules.trainer_data import flattened
+from gapa_lightning.observe.loading.reader import real_rows
 
 
 class ScoredModule(EitherModule):

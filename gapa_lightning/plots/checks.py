@@ -13,7 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from torch import Tensor
 
-from gapa_lightning.calibration.prediction import ClassPrediction, Prediction, RegressionPrediction
+from gapa_lightning.core.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.plots.outcomes import LEVEL, LEVELS, equal_bins, group_coverage, outcomes, share_bounds
 

@@ -6,12 +6,12 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from gapa_lightning.calibration.prediction import Prediction, RegressionPrediction
+from gapa_lightning.core.prediction import Prediction, RegressionPrediction
+from gapa_lightning.core.rows import Inputs
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.gapa.model import GAPA
-from gapa_lightning.gapa.plan import trace
-from gapa_lightning.loading.unpacking import Inputs
-from gapa_lightning.tracing.borrowing import borrowed
+from gapa_lightning.methods.gapa.model import GAPA
+from gapa_lightning.methods.gapa.plan import trace
+from gapa_lightning.observe.tracing.borrowing import borrowed
 
 
 def widened_grid(x: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ import torch
 from scipy.stats import beta
 from torch import Tensor
 
-from gapa_lightning.calibration.prediction import ClassPrediction, Prediction, RegressionPrediction
+from gapa_lightning.core.prediction import ClassPrediction, Prediction, RegressionPrediction
+from gapa_lightning.core.targets import IGNORED, aligned
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.loading.targets import IGNORED, aligned
 
 LEVEL = 0.9
 LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, LEVEL, 0.95, 0.99)

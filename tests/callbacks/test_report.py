@@ -13,15 +13,15 @@ from matplotlib.figure import Figure
 
 import gapa_lightning as gl
 from gapa_lightning import plots
-from gapa_lightning.calibration.conformal import Conformal
 from gapa_lightning.callbacks import ReportWriter
+from gapa_lightning.callbacks.report import evidence
+from gapa_lightning.callbacks.report.groups import groupings
+from gapa_lightning.callbacks.report.verdict import judge, overall
+from gapa_lightning.core.conformal import Conformal
+from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.datamodules import TableDataModule
-from gapa_lightning.loading.ranks import Ranks
 from gapa_lightning.metrics import NLL, Coverage
 from gapa_lightning.plots.outcomes import outcomes
-from gapa_lightning.report import evidence
-from gapa_lightning.report.groups import groupings
-from gapa_lightning.report.verdict import judge, overall
 from tests.support import QUICK, Regressor, loader, loaders, mlp, noisy, trainer
 from tests.tables import fitted, houses, network, saved, tensors
 
@@ -195,7 +195,7 @@ def test_a_classifiers_page_shows_the_users_names_and_cells_as_text():
 
 
 def test_each_target_is_judged_apart_and_an_extreme_one_is_a_miss(monkeypatch):
-    monkeypatch.setattr("gapa_lightning.report.page.SHOWN_GROUPINGS", 0)
+    monkeypatch.setattr("gapa_lightning.callbacks.report.page.SHOWN_GROUPINGS", 0)
     table = houses(300)
     table.loc[299, "price"] = 429491
     page, prediction = reported(table, ["price", "area"])

@@ -9,7 +9,7 @@ import torch
 import gapa_lightning as gl
 from gapa_lightning.callbacks import PredictionWriter
 from gapa_lightning.datamodules import TableDataModule
-from gapa_lightning.tables import files
+from gapa_lightning.datamodules.tables import files
 from tests.support import QUICK, trainer
 from tests.tables import fitted, houses, network, read, saved
 

@@ -9,7 +9,7 @@ import torch
 
 from gapa_lightning import GAPAError
 from gapa_lightning.datamodules import TableDataModule
-from gapa_lightning.tables import files
+from gapa_lightning.datamodules.tables import files
 from tests.tables import all_rows, changed, houses, read, saved, written
 
 TABLE = houses()

@@ -87,7 +87,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does():
 def test_a_later_fit_is_calibrated_on_its_own_validation_data_even_if_training_gains_nothing(
     resume, monkeypatch
 ):
-    monkeypatch.setattr("gapa_lightning.gapa.variational_search._is_better", lambda *_: False)
+    monkeypatch.setattr("gapa_lightning.methods.gapa.variational_search._is_better", lambda *_: False)
     net = mlp()
     (train, val), module = loaders(net), gl.GAPAModule(net, steps=2)
     path = fitted(module, (train, val)).checkpoint_callback.best_model_path
@@ -113,7 +113,7 @@ def test_it_stops_after_its_patience_and_keeps_the_best_gps(monkeypatch):
         seen.append(rows.raw)
         return torch.full((9,), float(next(scores)))
 
-    monkeypatch.setattr("gapa_lightning.gapa.variational_search.validation_nll", scripted)
+    monkeypatch.setattr("gapa_lightning.methods.gapa.variational_search.validation_nll", scripted)
     net = mlp()
     data, module = loaders(net), gl.GAPAModule(net, patience=3)
     assert fitted(module, data, enable_checkpointing=False).global_step == 50

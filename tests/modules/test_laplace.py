@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import gapa_lightning as gl
-from gapa_lightning.laplace.approximation import METHODS
-from gapa_lightning.laplace.weights import choose_weights
+from gapa_lightning.methods.laplace.approximation import METHODS
+from gapa_lightning.methods.laplace.weights import choose_weights
 from gapa_lightning.metrics import NLL, Coverage
 from tests.support import assert_same_prediction, loader, loaders, mlp, noisy, trainer
 

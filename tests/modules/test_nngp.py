@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 import gapa_lightning as gl
 from gapa_lightning.callbacks import PredictionWriter
 from gapa_lightning.cli import main
-from gapa_lightning.nngp.gram import DenseGram
+from gapa_lightning.methods.nngp.gram import DenseGram
 from tests.support import QUICK, loader, trainer
 
 GIVEN = {"depth": 2, "weight_variance": 1.5, "bias_variance": 0.1}

@@ -1,0 +1,112 @@
+"""Fitting a calibration on validation rows, or repairing one."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.core.bounds import extent_of
+from gapa_lightning.core.checks import check_channels
+from gapa_lightning.core.conformal import Conformal
+from gapa_lightning.core.copula import Copula
+from gapa_lightning.core.familiarity import Familiarity
+from gapa_lightning.core.fitted import FLOOR, Calibration, Measurement
+from gapa_lightning.core.layout import OutputLayout
+from gapa_lightning.core.measured import ValidationRows
+from gapa_lightning.core.prediction import AnyPrediction
+from gapa_lightning.core.tasks.base import Request, Task
+
+
+@torch.inference_mode(False)
+def fit_calibration(
+    layout: OutputLayout,
+    rows: ValidationRows,
+    request: Request,
+    spread: float | None = None,
+    examples: ValidationRows | None = None,
+) -> Calibration:
+    """Fit θ and the noise law, then score the reserved rows for conformal prediction.
+
+    Args:
+        spread: The size of the training data in the distance's units. Given, the distance adds variance.
+        examples: Whole examples in the output's shape, where `rows` are positions and they have one shape.
+    """
+    task, shape = layout.task, layout.channel_shape
+    task.check_request(request, layout.channels)
+    screened = task.screened(rows, warn=not request.quiet)
+    if not task.has_classes:
+        others = [] if request.extent is None else [request.extent]
+        request = replace(request, extent=extent_of(screened.target, *others))
+    if request.earlier is not None:
+        earlier = request.earlier.to("cpu").reshaped([layout.channels], not task.has_classes)
+        request = replace(request, earlier=earlier)
+    fitted, reserved = _fit(task, screened[~rows.reserved], request, spread), rows[rows.reserved]
+    prediction = _predicted(
+        fitted, OutputLayout(layout.task_name, 2, [rows.output.shape[1]], False), reserved
+    )
+    scores = prediction._nonconformity(reserved.target)
+    conformal = Conformal.from_scores(scores.reshape(-1, *shape) if scores.ndim > 1 else scores)
+    own = task.from_reserved(prediction, reserved, shape)
+    fitted = replace(fitted.reshaped(shape, not task.has_classes), conformal=conformal, **own)
+    if task.has_classes or not (layout.positional or layout.channels > 1):
+        return fitted
+    if not layout.positional:
+        parts = {name: getattr(screened, name).reshape(-1, *shape) for name in ("output", "target", "raw")}
+        examples = replace(screened, **parts)
+    if examples is None:
+        return replace(fitted, copula=Copula([]))
+    return replace(
+        fitted,
+        copula=Copula.fit(_predicted(fitted, layout, examples)._score(examples.target), examples.reserved),
+    )
+
+
+def _fit(task: Task, rows: ValidationRows, request: Request, spread: float | None) -> Calibration:
+    check_channels(rows)
+    terms, baseline, familiarity = _terms(task, rows), task.fit_baseline(rows), None
+    floor = torch.zeros_like(terms[0])
+    if rows.distance is not None:
+        familiarity = Familiarity.from_distances(rows.distance[:, 0], spread)
+        if request.earlier is not None and request.earlier.familiarity is not None:
+            # Rows that now have labels need no floor, though they stay as novel as they were.
+            earlier = request.earlier.familiarity
+            familiarity = replace(earlier, edge=max(earlier.edge, familiarity.edge))
+        if familiarity.lengthscale:
+            terms.append(familiarity.variance(rows.distance).double().expand_as(floor))
+            floor = floor + FLOOR * familiarity.floor(rows.distance)
+    theta, own = task.fit(rows, torch.stack(terms), floor * baseline, request)
+    if rows.example_distance is not None:
+        firsts = rows.place.unique(return_inverse=True)[1]
+        means = rows.example_distance.new_zeros(int(firsts.max()) + 1).index_put(
+            (firsts,), rows.example_distance[:, 0]
+        )
+        own["examples"] = getattr(request.earlier, "examples", None) or Familiarity.from_distances(
+            means, None
+        )
+    return Calibration(
+        theta[0], theta[1], theta[2] if len(theta) > 2 else 0 * baseline, baseline, familiarity, **own
+    )
+
+
+def _predicted(fitted: Calibration, layout: OutputLayout, rows: ValidationRows) -> AnyPrediction:
+    distance = None if rows.distance is None else rows.distance.squeeze(1)
+    by_position = distance if distance is not None and distance.ndim > 1 else None
+    features = rows.features
+    if by_position is not None and features is not None:
+        features = features.view(*by_position.shape, -1)
+    measured = Measurement(rows.raw.double(), distance, features, by_position)
+    prediction = fitted.predict(layout, rows.output.double(), measured, rows.position)
+    return prediction if rows.log_counts is None else replace(prediction, _offsets=rows.log_counts)
+
+
+def validation_nll(task: Task, rows: ValidationRows, robust: bool = False) -> Tensor:
+    """The loss of each row once θ₁ and θ₂ are fitted to them all. Methods tune their raw variance by it."""
+    rows = task.screened(rows)
+    terms = torch.stack(_terms(task, rows))
+    constant, weight = task.fit_weights(rows, terms, torch.zeros_like(terms[0]), robust)
+    return task.row_nll(rows, constant + weight * rows.raw, robust).mean(1).float()
+
+
+def _terms(task: Task, rows: ValidationRows) -> list[Tensor]:
+    raw = task.pooled(rows.raw.double())
+    return [torch.ones_like(raw), raw]

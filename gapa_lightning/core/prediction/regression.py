@@ -1,0 +1,235 @@
+"""A distribution for each output of a regression."""
+
+import math
+import statistics
+from dataclasses import field
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.core.bounds import Bounds
+from gapa_lightning.core.conformal import check_level
+from gapa_lightning.core.copula import INDEPENDENT, Copula
+from gapa_lightning.core.noise.law import GAUSSIAN, Distribution, NoiseLaw, score_of_tail
+from gapa_lightning.core.noise.spline import KNOTS, Spline
+from gapa_lightning.core.prediction.base import NEEDS_REPAIR, Prediction
+from gapa_lightning.core.targets import IGNORED, aligned
+from gapa_lightning.errors import GAPAError
+
+
+class RegressionPrediction(Prediction, schema="regression prediction"):
+    """A distribution for each output, in the model's units and with the shape of the fitted noise law.
+
+    Built by hand, it is Gaussian. Every result has the shape of `mean`. A target `y` is one number, or has
+    that shape, give or take axes of size 1.
+
+    Args:
+        mean: The model's output, `(batch, ...)`.
+        variance: The variance of a new observation, shaped like `mean`.
+        epistemic: The part of `variance` that comes from the GPs.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> prediction = gl.RegressionPrediction(torch.tensor([10.0]), torch.tensor([4.0]), torch.zeros(1))
+        >>> prediction.interval(0.95)
+        (tensor([6.0801]), tensor([13.9199]))
+        >>> prediction.cdf(10), prediction.quantile(0.5), prediction.std
+        (tensor([0.5000]), tensor([10.]), tensor([2.]))
+        >>> prediction.log_prob(12), prediction.crps(12)
+        (tensor([-2.1121]), tensor([1.2049]))
+        >>> prediction.bias, prediction.sample(100).shape
+        (tensor([0.]), torch.Size([100, 1]))
+    """
+
+    # The law is a spline for each output or, without one, the same for all rows.
+    _slopes: Tensor | None = field(default=None, repr=False, kw_only=True)
+    _shift: Tensor | None = field(default=None, repr=False, kw_only=True)
+    _noise: NoiseLaw | None = field(default=None, repr=False, kw_only=True)
+    _bias: Tensor | None = field(default=None, repr=False, kw_only=True)
+    _bounds: Bounds | None = field(default=None, repr=False, kw_only=True)
+    _copula: Copula | None = field(default=None, repr=False, kw_only=True)
+    # Whether the output runs along tokens or pixels.
+    _positional: bool = field(default=False, repr=False, kw_only=True)
+    # Each output's step, where the calibration tells steps apart. It broadcasts against `mean`.
+    _step: Tensor | None = field(default=None, repr=False, kw_only=True)
+
+    _per_example: ClassVar[tuple[str, ...]] = (*Prediction._per_example, "_slopes", "_shift", "_bias")
+
+    @property
+    def bias(self) -> Tensor:
+        """The expected target minus `mean`. It is zero unless validation rows or bounds show otherwise."""
+        return torch.zeros_like(self.variance) if self._bias is None else self._bias
+
+    @property
+    def std(self) -> Tensor:
+        """The standard deviation of a new observation: the root of `variance`."""
+        return self.variance.sqrt()
+
+    @property
+    def baseline(self) -> "RegressionPrediction":
+        """The same mean with a constant Gaussian variance, fitted on validation rows, and the same bounds."""
+        variance = self._fitted_constant().expand_as(self.variance)
+        zero = torch.zeros_like(variance)
+        baseline = RegressionPrediction(self.mean, variance, zero, _positional=self._positional)
+        if self._bounds is None:
+            return baseline
+        return baseline._with(
+            _bounds=self._bounds, _slopes=zero.new_ones(()).expand(*zero.shape, KNOTS), _shift=zero
+        )
+
+    def log_prob(self, y: Tensor | float) -> Tensor:
+        """The log density of the targets `y`, in nats. On a bound it is the log probability of that bound."""
+        y = self._like_mean(y)
+        z = self._standardised(y)
+        density = self._law.log_prob(z) - self.std.log()
+        if self._bounds is not None:
+            self._bounds.warn_beyond(y.where(self._labelled(y), math.nan))
+            side = self._bounds.side(y)
+            density = density.where(side == 0, torch.special.log_ndtr(-side * self._law.score(z)))
+        return density.to(self.variance.dtype)
+
+    def cdf(self, y: Tensor | float) -> Tensor:
+        """The probability that a new observation is at most `y`."""
+        y = self._like_mean(y)
+        below = torch.special.log_ndtr(self._law.score(self._standardised(y))).exp()
+        if self._bounds is not None:
+            low, high = self._bounds.ends
+            below = below.masked_fill(y < low, 0).masked_fill(y >= high, 1)
+        return below.to(self.variance.dtype)
+
+    def crps(self, y: Tensor | float) -> Tensor:
+        """The continuous ranked probability score of the targets `y`, in their units. Lower is better."""
+        y, law = self._like_mean(y), self._law
+        inside = self._cut(y)
+        score = law.crps(self._standardised(inside))
+        if self._bounds is not None and isinstance(law, Spline):
+            for side, end in zip((-1, 1), self._bounds.ends, strict=True):
+                beyond = law.squared_tail(self._standardised(end.nan_to_num(0, 0, 0).expand_as(score)), side)
+                score = score - beyond.where(end.isfinite(), 0)
+        return (score.clamp_min(0) * self.std + (y - inside).nan_to_num(0).abs()).to(self.variance.dtype)
+
+    def quantile(self, q: Tensor | float) -> Tensor:
+        """The value with probability `q` below it. `q` is a number, or shaped like `mean`."""
+        levels = torch.as_tensor(q, dtype=torch.float64)
+        if not ((levels >= 0) & (levels <= 1)).all():
+            raise GAPAError("A quantile's level lies between 0 and 1. For the median, pass 0.5.")
+        return self._cut(self._in_units(self._law.at(torch.special.ndtri(self._like_mean(levels)))))
+
+    def interval(
+        self, level: float, conformal: bool = False, *, simultaneous: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The central interval that holds a new observation with probability `level`.
+
+        Args:
+            level: Between 0 and 1, such as 0.9.
+            conformal: Size it on the reserved validation rows. It then covers with probability at least
+                `level` even if the noise law is wrong, on average over examples like those rows.
+            simultaneous: Let `level` be the probability that all of an example's outputs are inside at once,
+                as for a whole forecast.
+
+        Returns:
+            `(lower, upper)`, each shaped like `mean`.
+        """
+        check_level(level)
+        joint = self._joint if simultaneous and self._outputs > 1 else None
+        if not conformal:
+            tail = (1 - level) / 2 if joint is None else joint.tail(float(level), self._shape)
+            lower, upper = self._law.central(-statistics.NormalDist().inv_cdf(tail))
+            std = self.std
+            return self._cut(self._in_units(lower, std)), self._cut(self._in_units(upper, std))
+        threshold = self._threshold(level) if joint is None else joint.threshold(level, self._shape)
+        score = score_of_tail(-threshold)
+        lower, upper = (self._in_units(self._law.at(end)) for end in (-score, score))
+        rounding = 2 * torch.finfo(lower.dtype).eps * (self.mean.abs() + self.bias.abs())
+        lower, upper = lower - rounding, upper + rounding
+        if self._bounds is None or not self._bounds.inferred:
+            return self._cut(lower), self._cut(upper)
+        # An inferred bound may be wrong, so it only stretches an interval that lies wholly beyond it.
+        return lower.minimum(self._cut(lower)), upper.maximum(self._cut(upper))
+
+    def sample(self, count: int, *, generator: torch.Generator | None = None) -> Tensor:
+        """Draw new observations. An example's outputs are correlated as the validation errors were.
+
+        Args:
+            count: Number of draws.
+            generator: A source of random numbers on the CPU. By default torch's own.
+
+        Returns:
+            `(count, *mean.shape)`. Different examples are drawn independently.
+        """
+        if not isinstance(count, int) or count < 1:
+            raise GAPAError(f"The number of draws is {count!r}. Pass a whole number of at least 1.")
+        joint, examples = (
+            self._joint if self._outputs > 1 else INDEPENDENT,
+            self.mean.numel() // self._outputs,
+        )
+        scores = joint.scores(count * examples, self._shape, generator).to(self.mean.device)
+        # A few draws at a time keep the spline's axis of knots from multiplying the memory.
+        parts = scores.view(count, *self.mean.shape).split(max(1, 2**18 // max(1, self.mean.numel())))
+        return self._cut(self._in_units(torch.cat([self._law.at(part) for part in parts])))
+
+    def _exported(self, level: float) -> dict[str, Tensor]:
+        return super()._exported(level) | dict(zip(("lower", "upper"), self.interval(level), strict=True))
+
+    def _labelled(self, y: Tensor) -> Tensor:
+        """Which targets count. NaN never does, nor -100 for a token or a pixel."""
+        y = self._like_mean(y)
+        return ~y.isnan() & (y != IGNORED) if self._positional else ~y.isnan()
+
+    def _score(self, y: Tensor) -> Tensor:
+        """The targets' normal scores. A bound is a range of scores, and takes the one nearest to zero."""
+        y = self._like_mean(y)
+        score = self._law.score(self._standardised(y))
+        return score if self._bounds is None else score.masked_fill(self._bounds.side(y) * score < 0, 0)
+
+    def _needed(self, y: Tensor) -> Tensor:
+        """The lowest level whose interval holds each target."""
+        level, y = (self._score(y).abs() / math.sqrt(2)).erf(), self._like_mean(y)
+        return level if self._bounds is None else level.masked_fill(self._bounds.beyond(y), 1)
+
+    def _nonconformity(self, y: Tensor) -> Tensor:
+        return -torch.special.log_ndtr(-self._score(y).abs())
+
+    @property
+    def _law(self) -> Distribution:
+        if self._slopes is not None and self._shift is not None:
+            return Spline(self._slopes, self._shift)
+        return self._noise if isinstance(self._noise, Distribution) else GAUSSIAN
+
+    @property
+    def _shape(self) -> list[int]:
+        """That of one example. A model's own squeeze() takes the batch axis from a batch of one."""
+        fitted = [] if self._copula is None else [size for size in self._copula.shape if size > 1]
+        squeezed = fitted and [*self.mean.shape] == fitted
+        return fitted if squeezed else [size for size in self.mean.shape[1:] if size != 1]
+
+    @property
+    def _outputs(self) -> int:
+        return math.prod(self._shape)
+
+    @property
+    def _joint(self) -> Copula:
+        # Without validation data, as when built by hand, the outputs are independent.
+        if self._copula is None and self._conformal is not None:
+            raise GAPAError(f"How an example's outputs vary together was not fitted. {NEEDS_REPAIR}")
+        return self._copula or INDEPENDENT
+
+    def _cut(self, values: Tensor) -> Tensor:
+        return values if self._bounds is None else self._bounds.cut(values)
+
+    def _like_mean(self, values: Tensor | float) -> Tensor:
+        if isinstance(values, float) and self._bounds is not None:
+            # The number 0.1 means the bound 0.1, which has the targets' precision.
+            rounded = float(torch.tensor(values, dtype=torch.float32))
+            values = rounded if any((end == rounded).any() for end in self._bounds.ends) else values
+        values = torch.as_tensor(values, dtype=torch.float64, device=self.mean.device)
+        return aligned(values, self.mean.shape) if values.ndim else values
+
+    def _standardised(self, y: Tensor | float) -> Tensor:
+        return (self._like_mean(y) - self.mean.double()) / self.std
+
+    def _in_units(self, z: Tensor, std: Tensor | None = None) -> Tensor:
+        std = self.std if std is None else std
+        return self.mean + z.to(std.dtype) * std

@@ -1,0 +1,112 @@
+"""What a task has to know."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.core.bounds import BoundsOption
+from gapa_lightning.core.measured import ValidationRows
+from gapa_lightning.core.noise.law import Conditions
+from gapa_lightning.core.prediction import Prediction
+from gapa_lightning.core.targets import IGNORED, aligned
+
+if TYPE_CHECKING:
+    from gapa_lightning.core.fitted import Calibration
+    from gapa_lightning.core.layout import OutputLayout
+
+
+@dataclass(frozen=True)
+class Request:
+    """The user's options for a calibration, and what else its fit should know.
+
+    Attributes:
+        extent: The lowest and highest of other known targets, such as the training ones, `(2, channels)`.
+        earlier: A calibration to repair, with flat channels.
+        quiet: Whether the rows have been reported on before.
+    """
+
+    noise: str = "learned"
+    bounds: BoundsOption = None
+    class_offsets: bool = False
+    extent: Tensor | None = None
+    earlier: "Calibration | None" = None
+    quiet: bool = False
+
+
+class Task(ABC):
+    prediction_type: type[Prediction]
+    # Whether targets are labels, and whether an example's outputs compete for one label.
+    has_classes = exclusive = False
+    # The names in `metrics.LOGGED` of the scores of its distribution.
+    metrics: tuple[str, ...]
+
+    def channel_axis(self, output: Tensor, target: Tensor, last_layer: int | None) -> int | None:
+        return last_layer
+
+    def targets(self, target: Tensor, shape: torch.Size, class_axis: int | None) -> Tensor:
+        """Checked targets, with the axes of an output of this shape."""
+        return aligned(target, shape)
+
+    def check_labels(self, target: Tensor, channels: int) -> None:  # noqa: B027
+        """What can be told from the targets alone."""
+
+    def labelled(self, target: Tensor, positional: bool) -> Tensor:
+        """Which rows of `(..., channels)` targets have a label. NaN marks an entry that has none."""
+        known = ~target.isnan().all(-1)
+        return known & (target != IGNORED).all(-1) if positional else known
+
+    def pooled(self, variance: Tensor, class_axis: int | None = -1) -> Tensor:
+        """The variance that each output's distribution takes."""
+        return variance
+
+    @abstractmethod
+    def nll(self, output: Tensor, target: Tensor, total: Tensor, robust: bool = False) -> Tensor:
+        """The loss that θ and the variational parameters are fitted by. `robust` suits heavy tails."""
+
+    @abstractmethod
+    def fit_weights(self, rows: ValidationRows, terms: Tensor, offset: Tensor, robust: bool) -> Tensor:
+        """θ, with one entry on its first axis for each term."""
+
+    @abstractmethod
+    def skill(self, rows: ValidationRows) -> tuple[float, str]:
+        """How much better the output is than a constant, from 0 (not at all) to 1, and the score in words."""
+
+    def row_nll(self, rows: ValidationRows, total: Tensor, robust: bool) -> Tensor:
+        return self.nll(rows.output.double(), rows.target, total, robust)
+
+    def fit_baseline(self, rows: ValidationRows) -> Tensor:
+        """The total of the baseline, which is the same for every row."""
+        ones = torch.ones_like(self.pooled(rows.raw.double()))
+        return self.fit_weights(rows, ones[None], 0 * ones, False)[0]
+
+    def check_request(self, request: Request, channels: int) -> None:  # noqa: B027
+        """What can be told from the options alone."""
+
+    def screened(self, rows: ValidationRows, *, warn: bool = False) -> ValidationRows:
+        """Without the labels that would throw a fit off."""
+        return rows
+
+    @abstractmethod
+    def fit(
+        self, rows: ValidationRows, terms: Tensor, offset: Tensor, request: Request
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """θ, and the fields of the calibration that are this task's own."""
+
+    def from_reserved(self, prediction: Any, rows: ValidationRows, shape: list[int]) -> dict[str, Any]:
+        """Further such fields, from the reserved rows. `shape` is that of the channels."""
+        return {}
+
+    @abstractmethod
+    def predict(
+        self,
+        fitted: "Calibration",
+        layout: "OutputLayout",
+        seen: Conditions,
+        added: Tensor,
+        floor: Tensor | None,
+        **shared: Any,
+    ) -> Any:
+        """`added` is the total without its constant and its `floor`. `shared` is for every prediction."""

@@ -1,0 +1,187 @@
+"""The tasks whose outputs are logits."""
+
+import math
+import warnings
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.core import skill, targets, weights
+from gapa_lightning.core.conformal import ClassScores
+from gapa_lightning.core.measured import ValidationRows
+from gapa_lightning.core.noise.law import Conditions
+from gapa_lightning.core.prediction import ClassPrediction
+from gapa_lightning.core.targets import IGNORED
+from gapa_lightning.core.tasks.base import Request, Task
+from gapa_lightning.errors import GAPAError, GAPAWarning
+
+if TYPE_CHECKING:
+    from gapa_lightning.core.fitted import Calibration
+    from gapa_lightning.core.layout import OutputLayout
+
+# The probit rule: a logit of variance v is softened by √(1 + πv/8).
+PROBIT = math.pi / 8
+# A class's rate is off if it is so by this many standard errors, and by this factor in its odds.
+RATE_ERRORS, RATE_FACTOR = 4.5, 1.5
+
+
+class Binary(Task):
+    """One logit for each label. Each is softened by its own variance, and all share θ."""
+
+    prediction_type, metrics = ClassPrediction, ("nll", "brier", "ece")
+    has_classes = True
+
+    def targets(self, target: Tensor, shape: torch.Size, class_axis: int | None) -> Tensor:
+        return targets.class_labels(target, shape, class_axis)
+
+    def check_labels(self, target: Tensor, channels: int) -> None:
+        targets.checked_labels(target, channels if self.exclusive else 2)
+
+    def labelled(self, target: Tensor, positional: bool) -> Tensor:
+        return (target != IGNORED).any(-1)
+
+    def nll(self, output: Tensor, target: Tensor, total: Tensor, robust: bool = False) -> Tensor:
+        return weights.class_nll(
+            weights.finite_logits(output) / self.pooled(total).sqrt(), target, not self.exclusive
+        )
+
+    def skill(self, rows: ValidationRows) -> tuple[float, str]:
+        if rows.log_counts is None or rows.classes is None:
+            return skill.of_labels(rows.output, rows.target, not self.exclusive)
+        known = rows.target[:, 0] != IGNORED
+        return skill.of_bins(rows.output[known], rows.log_counts[known], rows.classes[known, 0])
+
+    def row_nll(self, rows: ValidationRows, total: Tensor, robust: bool) -> Tensor:
+        if rows.log_counts is None:
+            return super().row_nll(rows, total, robust)
+        return weights.class_nll(rows.output / total.sqrt() + rows.log_counts, rows.target, False)
+
+    def check_request(self, request: Request, channels: int) -> None:
+        if request.bounds not in (None, (None, None)):
+            raise GAPAError("bounds is for a regression, and this is a classifier. Leave it out.")
+
+    def screened(self, rows: ValidationRows, *, warn: bool = False) -> ValidationRows:
+        """A label that the model's mask rules out would flatten every probability."""
+        logits, labels = rows.output, rows.target
+        own = logits.gather(1, labels.clamp_min(0)) if self.exclusive else logits * (2 * labels - 1)
+        ruled_out = (own <= -weights.MASKED) & (labels != IGNORED)
+        if warn and ruled_out.any():
+            warnings.warn(
+                f"In {int(ruled_out.sum())} validation rows the model's mask rules out the true class. They "
+                "were left out, and such rows get a probability of zero. Correct the labels or the mask.",
+                GAPAWarning,
+                stacklevel=2,
+            )
+        return replace(rows, target=labels.masked_fill(ruled_out, IGNORED))
+
+    def fit_weights(self, rows: ValidationRows, terms: Tensor, offset: Tensor, robust: bool) -> Tensor:
+        return self._fit(rows, terms, offset, None)[0]
+
+    def fit(
+        self, rows: ValidationRows, terms: Tensor, offset: Tensor, request: Request
+    ) -> tuple[Tensor, dict[str, Any]]:
+        earlier, offsets = request.earlier, None
+        if request.class_offsets:
+            offsets = None if earlier is None else earlier.offsets
+            offsets = terms.new_zeros(rows.output.shape[1]) if offsets is None else offsets
+        if earlier is None:
+            theta, offsets = self._fit(rows, terms, offset, offsets)
+        else:
+            # A few rows can tell the temperature's size, but not its terms.
+            theta = earlier.weights[: len(terms)]
+            factor, offsets = self._fit(rows, (theta[:, None, None] * terms).sum(0, True), offset, offsets)
+            theta = theta * factor
+        if offsets is None and not request.quiet and rows.log_counts is None:
+            self._check_rates(
+                rows.output / ((theta[:, None, None] * terms).sum(0) + offset).sqrt(), rows.target
+            )
+        return theta, {"offsets": offsets}
+
+    def _fit(
+        self, rows: ValidationRows, terms: Tensor, offset: Tensor, offsets: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        # The fit starts at a temperature of 1. A method that regresses on one-hot targets, and so has a noise
+        # of its own, gives scores that are far smaller than logits.
+        logits = weights.finite_logits(rows.output.double())
+        unit = 1.0 if rows.own_noise is None else max(float(logits.square().mean()), 1e-300) / 8
+        scaled = logits / math.sqrt(unit), rows.target, offset / unit
+        theta, offsets = weights.fit_temperature_weights(
+            terms, *scaled, not self.exclusive, offsets, rows.log_counts
+        )
+        return unit * theta, offsets
+
+    def _check_rates(self, logits: Tensor, labels: Tensor) -> None:
+        known = labels != IGNORED
+        probs = (logits.softmax(1) if self.exclusive else logits.sigmoid()) * known
+        happened = labels == (torch.arange(logits.shape[1]) if self.exclusive else 1)
+        found, said, count = happened.sum(0), probs.sum(0), known.sum(0).expand(logits.shape[1])
+        spread = (probs * (1 - probs)).sum(0).maximum((found - said).abs()).sqrt() + 1
+        odds = [((part + 1) / (count - part + 1)).log() for part in (found, said)]
+        off = ((found - said).abs() > RATE_ERRORS * spread) & (
+            (odds[0] - odds[1]).abs() > math.log(RATE_FACTOR)
+        )
+        if off.any():
+            worst = int(((found - said).abs() / (found + said + 1) * off).argmax())
+            name = f"Class {worst}" if self.exclusive else f"Label {worst}" if len(off) > 1 else "The label 1"
+            warnings.warn(
+                f"{name} has a mean probability of {said[worst] / count[worst]:.1%} and a true rate of "
+                f"{found[worst] / count[worst]:.1%} on the validation rows, as after training with class "
+                "weights or balanced batches. Pass class_offsets=True to correct the probabilities.",
+                GAPAWarning,
+                stacklevel=2,
+            )
+
+    def from_reserved(self, prediction: Any, rows: ValidationRows, shape: list[int]) -> dict[str, Any]:
+        target = rows.target
+        classes = (
+            (target if rows.classes is None else rows.classes)[:, 0]
+            if self.exclusive
+            else target + 2 * torch.arange(target.shape[1])
+        )
+        shape = shape if self.exclusive else [*shape, 2]
+        return {"class_scores": ClassScores.from_scores(prediction._nonconformity(target), classes, shape)}
+
+    def predict(
+        self,
+        fitted: "Calibration",
+        layout: "OutputLayout",
+        seen: Conditions,
+        added: Tensor,
+        floor: Tensor | None,
+        **shared: Any,
+    ) -> Any:
+        added = added if floor is None else added + floor
+        temperature = (fitted.constant.to(added.dtype) + self.pooled(added, layout.class_axis)).sqrt()
+        shared |= {
+            "_constant": fitted.baseline.sqrt(),
+            "_class_axis": layout.class_axis,
+            "_link": layout.link,
+        }
+        shared |= {"_offsets": fitted.offsets, "_class_scores": fitted.class_scores}
+        variance = added / PROBIT
+        return ClassPrediction(variance=variance, epistemic=variance, _temperature=temperature, **shared)
+
+
+class Classification(Binary):
+    """One class out of several. All logits are divided by one number, which keeps the winner."""
+
+    exclusive = True
+
+    def channel_axis(self, output: Tensor, target: Tensor, last_layer: int | None) -> int | None:
+        one_hot = [last_layer or 1] if target.shape == output.shape and output[0].numel() > 1 else []
+        if not (axes := class_axes(output, target) or one_hot):
+            raise GAPAError(
+                f"The model's output has shape {tuple(output.shape)} and the targets {tuple(target.shape)}. "
+                'Pass class indices and a logit for each class or, for one logit, task="binary".'
+            )
+        return last_layer if last_layer in axes else axes[0]
+
+    def pooled(self, variance: Tensor, class_axis: int | None = -1) -> Tensor:
+        return variance.mean(class_axis, keepdim=True)
+
+
+def class_axes(output: Tensor, target: Tensor) -> list[int]:
+    axes = [axis for axis in range(1, output.ndim) if output.shape[axis] > 1]
+    return [a for a in axes if targets.same_but_for_ones(targets.without_axis(output.shape, a), target.shape)]

@@ -1,0 +1,118 @@
+"""The task whose outputs are amounts."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.compat.lightning import rank_zero_info
+from gapa_lightning.core import skill, weights
+from gapa_lightning.core.bounds import Bounds, given_bounds, settled_bounds
+from gapa_lightning.core.measured import ValidationRows
+from gapa_lightning.core.noise import LAWS
+from gapa_lightning.core.noise.law import Conditions
+from gapa_lightning.core.noise.spline import KNOTS, Spline, variance_of
+from gapa_lightning.core.prediction import RegressionPrediction
+from gapa_lightning.core.screening import without_wild
+from gapa_lightning.core.tasks.base import Request, Task
+from gapa_lightning.errors import GAPAError
+
+if TYPE_CHECKING:
+    from gapa_lightning.core.fitted import Calibration
+    from gapa_lightning.core.layout import OutputLayout
+
+# A law that lies wholly beyond a bound keeps this share of its variance, so that `std` stays positive.
+LEAST_VARIANCE = 1e-6
+
+
+class Regression(Task):
+    """Each output is an amount, with a variance and a noise law of its own."""
+
+    prediction_type, metrics = RegressionPrediction, ("nll", "crps", "cqm", "coverage90", "width90")
+
+    def nll(self, output: Tensor, target: Tensor, total: Tensor, robust: bool = False) -> Tensor:
+        loss = weights.student_nll if robust else weights.gaussian_nll
+        return loss((target - output).nan_to_num(0).square(), total) * ~target.isnan()
+
+    def skill(self, rows: ValidationRows) -> tuple[float, str]:
+        return skill.of_amounts(rows.output, rows.target)
+
+    def fit_baseline(self, rows: ValidationRows) -> Tensor:
+        return rows.squared_residuals().nanmean(0)
+
+    def fit_weights(self, rows: ValidationRows, terms: Tensor, offset: Tensor, robust: bool) -> Tensor:
+        if rows.own_noise is not None:
+            return torch.stack([rows.own_noise, torch.ones_like(rows.own_noise)])
+        return weights.fit_variance_weights(terms, rows.squared_residuals(), offset, robust)
+
+    def check_request(self, request: Request, channels: int) -> None:
+        if request.class_offsets:
+            raise GAPAError("class_offsets is for classifiers, and this is a regression. Leave it out.")
+        if request.bounds is not None:
+            given_bounds(request.bounds, channels, torch.float64)
+
+    def screened(self, rows: ValidationRows, *, warn: bool = False) -> ValidationRows:
+        return without_wild(rows, warn=warn)
+
+    def fit(
+        self, rows: ValidationRows, terms: Tensor, offset: Tensor, request: Request
+    ) -> tuple[Tensor, dict[str, Any]]:
+        law, earlier, bounds = LAWS[request.noise], request.earlier, _bounds(rows, request)
+        theta = (
+            self.fit_weights(rows, terms, offset, law.heavy_tailed)
+            if earlier is None
+            else earlier.weights[: len(terms)]
+        )
+        censored = torch.zeros_like(rows.target) if bounds is None else bounds.side(rows.target)
+        start = None if earlier is None else earlier.noise or LAWS["gaussian"]()
+        noise, factor = law.fit(rows, (theta[:, None] * terms).sum(0), censored, start)
+        return theta * factor, {"noise": noise, "bounds": bounds}
+
+    def predict(
+        self,
+        fitted: "Calibration",
+        layout: "OutputLayout",
+        seen: Conditions,
+        added: Tensor,
+        floor: Tensor | None,
+        **shared: Any,
+    ) -> Any:
+        shared |= {"_constant": fitted.baseline, "_positional": layout.positional, "_step": seen.position}
+        shared |= {"_bounds": fitted.bounds, "_copula": fitted.copula}
+        mean, variance = shared.pop("mean"), seen.total
+        given = None if fitted.noise is None else fitted.noise.given(seen)
+        if given is not None:
+            slopes, bias = given
+            factor = variance_of(slopes)
+            slopes, variance, added = slopes * factor.rsqrt()[..., None], variance * factor, added * factor
+        if floor is not None:
+            variance, added = variance + floor, added + floor
+        if given is None:
+            if fitted.bounds is None:
+                return RegressionPrediction(mean, variance, added, _noise=fitted.noise, **shared)
+            slopes, bias = variance.new_ones(()).expand(*variance.shape, KNOTS), torch.zeros_like(variance)
+        std = variance.sqrt()
+        shift = bias / std
+        if fitted.bounds is not None:
+            low, high = ((end.to(std.dtype) - seen.mean) / std for end in fitted.bounds.ends)
+            centre, share = Spline(slopes, shift).moments_within(low, high)
+            share = share.clamp_min(LEAST_VARIANCE)
+            slopes, shift = slopes * share.rsqrt()[..., None], shift * share.rsqrt()
+            variance, added, bias = variance * share, added * share, centre * std
+        return RegressionPrediction(mean, variance, added, _slopes=slopes, _shift=shift, _bias=bias, **shared)
+
+
+def _bounds(rows: ValidationRows, request: Request) -> Bounds | None:
+    """A repair keeps the bounds that the new rows respect. A Gaussian, which is the paper's, infers none."""
+    start = None if request.earlier is None else request.earlier.bounds
+    if request.bounds is not None:
+        start = given_bounds(request.bounds, rows.target.shape[1], rows.target.dtype)
+    if start is None and (request.earlier is not None or request.noise == "gaussian"):
+        return None
+    assert request.extent is not None
+    bounds = settled_bounds(start, rows.target.double(), request.extent)
+    if not request.quiet and start is None and bounds is not None:
+        rank_zero_info(
+            f"GAPA: all targets are {bounds}, so the error bars stop there, unless bounds=(None, None)."
+        )
+    return bounds

@@ -1,0 +1,208 @@
+"""The cells of a text, Parquet or xlsx file, a chunk of rows at a time."""
+
+import csv
+import io
+import itertools
+import zipfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+
+from gapa_lightning.datamodules.tables.columns import Column
+from gapa_lightning.datamodules.tables.header import HEAD_ROWS, Header, Row, check_distinct, find_separator
+from gapa_lightning.datamodules.tables.options import TableOptions, absent_columns, has_role, name_key
+from gapa_lightning.datamodules.tables.problems import TableError, TableProblem, report
+from gapa_lightning.datamodules.tables.workbook import read_sheet, typed
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.storage.files import StrPath
+
+CHUNK_CELLS = 2**18
+MAX_CELLS = 500_000_000
+MAX_COLUMNS = 16_384
+UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".zip", ".feather", ".pkl")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Cells as the file has them, and their rows' numbers as a spreadsheet shows them."""
+
+    cells: pa.Table
+    rows: np.ndarray
+    # In a workbook's columns of mixed types, the cells that are stored as numbers.
+    numbers: pa.Table | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: slice | np.ndarray) -> "Chunk":
+        """A slice or a mask."""
+        cells, numbers = (
+            table if table is None else table[rows] if isinstance(rows, slice) else table.filter(rows)
+            for table in (self.cells, self.numbers)
+        )
+        return Chunk(cells, self.rows[rows], numbers)
+
+    def stored_numbers(self, name: str) -> np.ndarray:
+        if self.numbers is None:
+            return np.full(len(self), np.nan)
+        return self.numbers.column(self._places[name_key(name)]).cast(pa.float64()).to_numpy()
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        return self.cells.column(self._places[name_key(name)])
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name_key(name): place for place, name in enumerate(self.cells.column_names)}
+
+
+class TableFile:
+    """`wanted` are column names, by which the header, the separator and the sheet are recognised."""
+
+    def __init__(self, path: StrPath, options: TableOptions, wanted: Sequence[str]) -> None:
+        self.path, self.name = Path(path).expanduser(), str(path)
+        self.options, self.wanted = options, wanted
+        self.separator: str | None = None
+        self.notes: list[str] = []
+        if not self.path.is_file():
+            raise GAPAError(f"There is no file at {path}. Check the path.")
+        if self.path.suffix.lower() in UNREADABLE:
+            raise GAPAError(f"{path} is in a format that is not read. Save it as CSV, TSV, Parquet or xlsx.")
+
+    def whole(self) -> Chunk:
+        chunks = list(self.chunks(MAX_CELLS))
+        if len(chunks) == 1:
+            return chunks[0]
+        rows = np.concatenate([chunk.rows for chunk in chunks])
+        return Chunk(pa.concat_tables(chunk.cells for chunk in chunks), rows)
+
+    def chunks(self, most_cells: float = float("inf")) -> Iterator[Chunk]:
+        self._most_cells, count = most_cells, 0
+        readers = {".parquet": self._parquet, ".pq": self._parquet, ".xlsx": self._xlsx, ".xlsm": self._xlsx}
+        read = readers.get(self.path.suffix.lower(), self._text)
+        try:
+            for chunk in read() if self.path.stat().st_size else ():
+                if count == 0:
+                    check_distinct(chunk.cells.column_names, self.name, self.options)
+                count += len(chunk)
+                self._check_size(count, chunk.cells.num_columns)
+                yield chunk
+        except UnicodeError as error:
+            text = (
+                f"{self.name} is not {self.options.encoding or 'UTF-8'} text. Save it as UTF-8, or set "
+                "`encoding`: cp1252 for Western Windows, utf-16 for Excel's Unicode text."
+            )
+            likely = "utf-16" if b"\0" in getattr(error, "object", b"") else "cp1252"
+            settings = {} if self.options.encoding else {"encoding": likely}
+            raise TableError([TableProblem(text, settings)], self.options) from error
+        except (OSError, pa.ArrowException, csv.Error) as error:
+            cause = " ".join(str(error).split())
+            raise GAPAError(f"{self.name} cannot be read ({cause}). Save or copy it again.") from error
+        if count == 0:
+            raise GAPAError(f"{self.name} is empty: it has no rows of data. Export the table again.")
+
+    def present(self, chunk: Chunk, columns: Sequence[Column]) -> list[Column]:
+        """Those of a model's columns that the file has. It is a problem if that is not all."""
+        names = chunk.cells.column_names
+        if absent := absent_columns(list(dict.fromkeys(c.name for c in columns)), names, self.name):
+            report("present", f"{absent} The model needs it: add or rename it.", self.options)
+            return [column for column in columns if has_role(column.name, names)]
+        return list(columns)
+
+    def _check_size(self, rows: float, columns: int) -> None:
+        if columns > MAX_COLUMNS:
+            raise GAPAError(
+                f"{self.name} has {columns:,} columns, and the limit is {MAX_COLUMNS:,}. Keep fewer."
+            )
+        if rows * columns > self._most_cells:
+            raise GAPAError(
+                f"{self.name} has about {rows:,.0f} rows of {columns:,} columns, and the limit for fitting "
+                f"and testing is {self._most_cells:,} cells. Use a sample of its rows."
+            )
+
+    def _parquet(self) -> Iterator[Chunk]:
+        with pyarrow.parquet.ParquetFile(self.path, pre_buffer=False) as file:
+            columns, first = len(file.schema_arrow), 1
+            self._check_size(file.metadata.num_rows, columns)
+            for batch in file.iter_batches(_chunk_rows(columns)):
+                yield Chunk(pa.table(batch).replace_schema_metadata(), np.arange(first, first + len(batch)))
+                first += len(batch)
+
+    def _text(self) -> Iterator[Chunk]:
+        encoding = self.options.encoding or "utf-8-sig"
+        try:
+            stream = io.TextIOWrapper(pa.input_stream(self.path), encoding, newline="")
+        except LookupError as error:
+            raise GAPAError(
+                f"There is no encoding {encoding!r}. Set `encoding` to one like cp1252."
+            ) from error
+        with stream:
+            lines = list(itertools.islice(stream, HEAD_ROWS))
+            self.separator = self.options.separator or find_separator(lines, self.wanted)
+            rows = self._records(itertools.chain(lines, stream), self.separator)
+            if not (head := list(itertools.islice(rows, HEAD_ROWS))):
+                return
+            header = self._header(head)
+            if len(head) == HEAD_ROWS:
+                # Later rows may be longer than the first, so the estimate is halved before it refuses.
+                row_bytes = sum(len(cell) + 1 for _, cells in head for cell in cells) / len(head)
+                self._check_size(self.path.stat().st_size / row_bytes / 2, len(header.names))
+            rows = itertools.chain((row for row in head if row[0] > header.row), rows)
+            while block := list(itertools.islice(rows, _chunk_rows(len(header.names)))):
+                numbers, aligned = self._aligned(header, block)
+                lists = pa.array(aligned, pa.list_(pa.string(), len(header.names)))
+                columns = [lists.values[place :: len(header.names)] for place in range(len(header.names))]
+                yield Chunk(pa.table(columns, header.names), numbers)
+
+    def _aligned(self, header: Header, rows: list[Row], ragged: bool = False) -> tuple[np.ndarray, list[Any]]:
+        """The rows' numbers, and their cells in the header's columns."""
+        aligned = [header.cells(cells, ragged=ragged) for _, cells in rows]
+        fits = np.array([cells is not None for cells in aligned], bool)
+        if not fits.all():
+            report("aligned", header.misfit(list(itertools.compress(rows, ~fits)), self.name), self.options)
+        return np.array([number for number, _ in rows], int)[fits], list(filter(None, aligned))
+
+    def _records(self, lines: Iterator[str], separator: str) -> Iterator[Row]:
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+        number = 0
+        try:
+            for number, cells in enumerate(reader, 1):
+                if "".join(cells).strip():
+                    # The garbage collector stops watching a tuple of strings, but never a list.
+                    yield number, tuple(cells)
+        except csv.Error as error:
+            raise GAPAError(
+                f"In {self.name}, row {number + 1} cannot be split into cells ({error}). Close its "
+                "quotes, or set `separator`."
+            ) from error
+
+    def _header(self, head: list[Row]) -> Header:
+        header = Header.find(head, self.wanted)
+        if above := sum(number < header.row for number, _ in head):
+            self.notes.append(f"The header is row {header.row}. Rows of text skipped above it: {above}.")
+        return header
+
+    def _xlsx(self) -> Iterator[Chunk]:
+        try:
+            rows = read_sheet(self.path, self.options, self.wanted, self.notes)
+        except (zipfile.BadZipFile, LookupError, SyntaxError) as error:
+            raise GAPAError(f"{self.name} is not a whole xlsx workbook ({error}). Save it again.") from error
+        if not rows:
+            return
+        header = self._header(rows[:HEAD_ROWS])
+        # A sheet's cells cannot slip into other columns, whatever the length of their row.
+        padding = [None] * (header.places[-1] + 1)
+        rows = [(number, [*cells, *padding[len(cells) :]]) for number, cells in rows if number > header.row]
+        kept, aligned = self._aligned(header, rows, ragged=True)
+        if columns := list(zip(*aligned, strict=True)):
+            cells, numbers = zip(*map(typed, columns), strict=True)
+            yield Chunk(pa.table(cells, header.names), kept, pa.table(numbers, header.names))
+
+
+def _chunk_rows(columns: int) -> int:
+    return max(1024, CHUNK_CELLS // max(columns, 1))

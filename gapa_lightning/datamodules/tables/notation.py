@@ -1,0 +1,157 @@
+"""How one file writes its numbers and dates. Its own cells decide; where they cannot, the user does."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gapa_lightning.datamodules.tables import cells, kinds
+from gapa_lightning.datamodules.tables.columns import Column, Parsed
+from gapa_lightning.datamodules.tables.files import Chunk, TableFile
+from gapa_lightning.datamodules.tables.options import has_role, listed, quoted, which_rows
+from gapa_lightning.datamodules.tables.problems import TableError, TableProblem
+
+# For each kind of column: the option, and its values in the order of the two readings.
+CHOICES: dict[str, tuple[str, tuple[Any, Any]]] = {
+    "number": ("decimal", (".", ",")),
+    "date": ("day_first", (True, False)),
+}
+# One slip of the keyboard must not decide how all the doubtful cells are read.
+DOUBTFUL_PER_WITNESS = 20
+# More different stray cells than this are not ways to write "no value".
+MOST_MARKERS = 10
+LARGEST = float(np.finfo(np.float32).max)
+
+
+class Notation:
+    """Once settled, a choice holds for the rest of the file.
+
+    Args:
+        habits: How the training file was written, for a later file whose cells allow both readings.
+    """
+
+    def __init__(self, file: TableFile, missing: cells.Markers, habits: dict[str, Any] | None = None) -> None:
+        self.file, self.missing, self.habits = file, missing, habits or {}
+        self.problems: list[TableProblem] = []
+        self.settled = {option: getattr(file.options, option) for option, _ in CHOICES.values()}
+
+    def read(self, chunk: Chunk, columns: Sequence[Column]) -> Parsed:
+        parsed: Parsed = {
+            column.name: cells.labels(chunk.column(column.name), self.missing)
+            for column in columns
+            if column.kind == "category"
+        }
+        for kind, (option, choices) in CHOICES.items():
+            read = {c.name: self._readings(chunk, c) for c in columns if c.kind == kind}
+            if self.settled[option] is None:
+                self.settled[option] = self._settle(
+                    kind, chunk, {name: pair for name, (pair, _) in read.items()}
+                )
+            chosen = int(self.settled[option] == choices[1])
+            for name, (pair, absent) in read.items():
+                if (stray := ~(np.abs(pair[chosen]) <= LARGEST) & ~absent).any():
+                    self.problems.append(self._strays(chunk, name, kind, stray, pair[1 - chosen]))
+                parsed[name] = pair[chosen]
+                if kind == "number" and (values := cells.marker_values(self.missing)):
+                    parsed[name] = np.where(np.isin(pair[chosen], values), np.nan, pair[chosen])
+        if self.problems:
+            raise TableError(self.problems, self.file.options)
+        return parsed
+
+    def _readings(self, chunk: Chunk, column: Column) -> tuple[cells.Readings, np.ndarray]:
+        """The two readings, and where the cell is missing."""
+        raw = chunk.column(column.name)
+        # A bare number has no clear size in a column of percentages or durations.
+        takes_bare = column.kind == "number" and column.unit not in ("%", cells.DURATION)
+        if (takes_bare and cells.is_number_type(raw.type)) or (
+            column.unit == cells.DURATION and pa.types.is_duration(raw.type)
+        ):
+            values = cells.stored_numbers(raw, self.missing)
+        elif column.kind == "date" and cells.is_date_type(raw.type):
+            values = cells.stored_days(raw)
+        else:
+            text = cells.cleaned(raw, self.missing)
+            pair = cells.numbers(text, column.unit) if column.kind == "number" else cells.days(text)
+            absent = pc.is_null(text).to_numpy()
+            if takes_bare:
+                # A cell that is stored as a number says nothing of how its neighbours were typed.
+                stored = np.where(absent, np.nan, chunk.stored_numbers(column.name))
+                first, second = (np.where(np.isnan(stored), reading, stored) for reading in pair)
+                pair = first, second
+            return pair, absent
+        return (values, values), np.isnan(values)
+
+    def _settle(self, kind: str, chunk: Chunk, readings: dict[str, cells.Readings]) -> Any:
+        """The option's value, or None while it makes no difference."""
+        option, choices = CHOICES[kind]
+        witnesses, doubtful, example = np.zeros(2, int), 0, None
+        for name, (first, second) in readings.items():
+            fits = ~np.isnan(first), ~np.isnan(second)
+            witnesses += [(fits[0] & ~fits[1]).sum(), (fits[1] & ~fits[0]).sum()]
+            if (both := fits[0] & fits[1] & (first != second)).any():
+                doubtful, example = doubtful + int(both.sum()), example or (name, int(both.argmax()))
+        if witnesses.any() and witnesses.max() * DOUBTFUL_PER_WITNESS >= doubtful:
+            return choices[witnesses.argmax()]
+        if example is None:
+            return None
+        name, index = example
+        cell = chunk.column(name)[index].as_py()
+        if kind == "number" and self.file.separator == "," and "." in cell and not witnesses[1]:
+            return "."
+        alike = kind == "date" or self.habits.get("separator") == self.file.separator
+        if alike and self.habits.get(option) is not None and not witnesses.any():
+            self.file.notes.append(
+                f"{quoted(cell)} is read as in training, with {option}={self.habits[option]!r}."
+            )
+            return self.habits[option]
+        doubt = "a decimal or a thousands mark. Set `decimal` to '.' or ','"
+        if kind == "date":
+            doubt = "the day or the month first. Set `day_first` to true or false"
+        # A comma is the decimal mark wherever it is not the separator.
+        likely = choices[int(kind == "number" and "," in cell and self.file.separator != ",")]
+        likely = choices[witnesses.argmax()] if kind == "date" else likely
+        self.problems.append(
+            TableProblem(f"{self._place(chunk, name, index)}, which may have {doubt}.", {option: likely})
+        )
+        return likely
+
+    def _place(self, chunk: Chunk, name: str, index: int) -> str:
+        cell = quoted(chunk.column(name)[index].as_py())
+        return f"In {self.file.name}, row {chunk.rows[index]} of the column {quoted(name)} holds {cell}"
+
+    def _strays(
+        self, chunk: Chunk, name: str, kind: str, stray: np.ndarray, other: np.ndarray
+    ) -> TableProblem:
+        index, option = int(stray.argmax()), CHOICES[kind][0]
+        place, text = self._place(chunk, name, index), cells.cleaned(chunk.column(name), self.missing)
+        more = f" The same goes for {which_rows(chunk.rows[stray][1:])}." if stray.sum() > 1 else ""
+        # A column's role can change only while its encoding is being learnt.
+        is_free = not self.habits and not has_role(name, self.file.options.targets)
+        ignore, or_ignore = ({"ignore": [name]}, ", or name the column in `ignore`") if is_free else ({}, "")
+        if abs(other[index]) <= LARGEST:
+            return TableProblem(
+                f"{place}, but the file is read with {option}={self.settled[option]!r}.{more} Write all its "
+                f"{kind}s one way, or set `{option}`{or_ignore}.",
+                ignore,
+            )
+        words = text.filter(stray)
+        have_units = kind == "number" and 2 * cells.unit_counts(words).sum() >= len(words)
+        if have_units and (units := kinds.mixed_units(text)):
+            cause = f"{place}, and the column mixes units: it has {units}. Convert them to one unit"
+        else:
+            cause = f"{place}, which is not a {kind} like the column's others.{more} Correct such cells"
+            # `missing` applies to every column, so a number in it would blank real values elsewhere.
+            are_words = not (np.abs([other[stray], *cells.numbers(words)]) <= LARGEST).any()
+            if are_words and len(words.unique()) <= MOST_MARKERS:
+                written = cells.as_text(chunk.column(name)).filter(stray)
+                markers = pc.utf8_trim_whitespace(written).unique().to_pylist()
+                labels = " If it holds labels, name the column in `categorical`." * is_free
+                return TableProblem(
+                    f"{cause}, or list {listed(markers)} in `missing` to read that as no value.{labels}",
+                    {"missing": markers},
+                )
+        if is_free and kinds.has_few_labels(text):
+            return TableProblem(f"{cause}, or name the column in `categorical`.", {"categorical": [name]})
+        return TableProblem(f"{cause}{or_ignore}.", ignore)

@@ -1,0 +1,161 @@
+"""Reading a labelled file into splits, with a new encoding or with the one that a model was trained on."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from gapa_lightning.compat.lightning import rank_zero_info, rank_zero_warn
+from gapa_lightning.datamodules.tables.cells import Markers, as_text, is_missing
+from gapa_lightning.datamodules.tables.columns import Column, Parsed
+from gapa_lightning.datamodules.tables.datasets import Context, TableRows
+from gapa_lightning.datamodules.tables.encoding import Encoding
+from gapa_lightning.datamodules.tables.files import Chunk, TableFile
+from gapa_lightning.datamodules.tables.kinds import ends_in_total, markers
+from gapa_lightning.datamodules.tables.learning import find_columns, learn_encoding
+from gapa_lightning.datamodules.tables.notation import Notation
+from gapa_lightning.datamodules.tables.options import TableOptions, absent_columns, listed, which_rows
+from gapa_lightning.datamodules.tables.problems import with_all_problems
+from gapa_lightning.datamodules.tables.split import Origin, Split
+from gapa_lightning.datamodules.tables.summary import describe_columns, screen, sentinel_hints
+from gapa_lightning.errors import GAPAError, GAPAWarning
+from gapa_lightning.storage.records import Record
+
+SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
+LEAST_ROWS = {"train": 10, "val": 10, "test": 1}
+
+
+class LearntTable(Record, schema="table"):
+    """All that a checkpoint keeps of the table."""
+
+    encoding: Encoding
+    split: Split
+    origin: Origin
+
+
+def read_first(
+    path: str, options: TableOptions, plan: Callable[[int], Split]
+) -> tuple[LearntTable, dict[str, TableRows]]:
+    """`plan` splits a number of rows."""
+    file, chunk, parsed, encoding, split = with_all_problems(partial(_read_new, path, plan), options)
+    masks = split.masks()
+    learnt = LearntTable(encoding, split, Origin.of(encoding.row_hashes(parsed), masks["train"]))
+    return learnt, _splits(file, chunk, parsed, encoding, masks)
+
+
+def _read_new(
+    path: str, plan: Callable[[int], Split], options: TableOptions
+) -> tuple[TableFile, Chunk, Parsed, Encoding, Split]:
+    file = TableFile(path, options, options.targets)
+    notation = Notation(file, markers(options))
+    chunk = _labelled_rows(file, notation.missing)
+    targets, candidates = find_columns(chunk, file.name, options)
+    inputs = [column for column in candidates.values() if isinstance(column, Column)]
+    chunk, parsed = _parsed(chunk, notation, targets, inputs)
+    split = plan(len(chunk))
+    masks = split.masks()
+    _check_rows(file, {name: int(mask.sum()) for name, mask in masks.items() if mask.any()})
+    encoding = learn_encoding(targets, candidates, chunk, parsed, masks["train"], notation)
+    return file, chunk, parsed, encoding, split
+
+
+def read_again(path: str, options: TableOptions, learnt: LearntTable) -> dict[str, TableRows]:
+    file, chunk, parsed = with_all_problems(partial(_read_encoded, path, learnt.encoding), options)
+    if not learnt.origin.is_same_file(learnt.encoding.row_hashes(parsed)):
+        raise GAPAError(
+            f"{path} is not the table that the network was trained on: its rows or their order differ, so "
+            "training rows could end up among the held-out ones. Use the original file, or fit again. To "
+            "score new rows, put only those in a file and name it as `test_path`."
+        )
+    return _splits(file, chunk, parsed, learnt.encoding, learnt.split.masks())
+
+
+def read_held_out(path: str, split: str, options: TableOptions, learnt: LearntTable) -> dict[str, TableRows]:
+    file, chunk, parsed = with_all_problems(partial(_read_encoded, path, learnt.encoding), options)
+    if learnt.origin.is_inside(learnt.encoding.row_hashes(parsed)):
+        raise GAPAError(
+            f"{path} holds the rows that the network was trained on, where its errors are too small. Use "
+            f"a file of other rows for {SPLIT_NAMES[split]}."
+        )
+    return _splits(file, chunk, parsed, learnt.encoding, {split: np.ones(len(chunk), bool)})
+
+
+def _labelled_rows(file: TableFile, missing: Markers) -> Chunk:
+    """Without a last row of totals, and without the rows that lack a target."""
+    chunk, targets = file.whole(), file.options.targets
+    if absent := absent_columns(targets, chunk.cells.column_names, file.name):
+        raise GAPAError(f"{absent} Correct `target`, or add the column.")
+    if len(chunk) > 1 and ends_in_total(chunk):
+        file.notes.append(f"Dropped row {chunk.rows[-1]}, which holds totals.")
+        chunk = chunk[:-1]
+    return _without(
+        np.any([is_missing(chunk.column(name), missing) for name in targets], axis=0), chunk, file
+    )
+
+
+def _parsed(
+    chunk: Chunk, notation: Notation, targets: list[Column], inputs: list[Column]
+) -> tuple[Chunk, Parsed]:
+    """A target such as 9,999 or -1 kg proves to be missing only once it is read as a number."""
+    parsed = notation.read(chunk, targets + inputs)
+    unlabelled = np.any([target.is_missing(parsed) for target in targets], axis=0)
+    if not unlabelled.any():
+        return chunk, parsed
+    chunk = _without(unlabelled, chunk, notation.file)
+    return chunk, notation.read(chunk, targets + inputs)
+
+
+def _without(unlabelled: np.ndarray, chunk: Chunk, file: TableFile) -> Chunk:
+    targets = file.options.targets
+    if unlabelled.all():
+        raise GAPAError(f"No row of {file.name} has a value for {listed(targets)}. Fill the target in.")
+    if not unlabelled.any():
+        return chunk
+    note = f"Dropped {which_rows(chunk.rows[unlabelled])}: the target is missing."
+    written = as_text(chunk.column(targets[0]).filter(unlabelled)).unique().to_pylist()
+    if len(targets) == 1 and (words := [cell for cell in written if cell and cell.strip()]):
+        note += f" If {listed(words)} is a real value, set `missing`."
+    file.notes.append(note)
+    return chunk[~unlabelled]
+
+
+def _read_encoded(path: str, encoding: Encoding, options: TableOptions) -> tuple[TableFile, Chunk, Parsed]:
+    file = TableFile(path, options, list(dict.fromkeys(c.name for c in encoding.targets + encoding.inputs)))
+    notation = Notation(file, encoding.markers(options.missing), encoding.habits)
+    chunk = _labelled_rows(file, notation.missing)
+    return file, *_parsed(chunk, notation, encoding.targets, file.present(chunk, encoding.inputs))
+
+
+def _check_rows(file: TableFile, sizes: dict[str, int]) -> None:
+    for split, size in sizes.items():
+        if size < LEAST_ROWS[split]:
+            raise GAPAError(
+                f"{file.name} has too few rows: {size} of its {sum(sizes.values())} usable ones are for "
+                f"{SPLIT_NAMES[split]}, which needs {LEAST_ROWS[split]}. The default split needs 50 rows "
+                "with a target, and error bars need some hundreds to be checked. Add rows."
+            )
+
+
+def _splits(
+    file: TableFile, chunk: Chunk, parsed: Parsed, encoding: Encoding, masks: dict[str, np.ndarray]
+) -> dict[str, TableRows]:
+    screening = screen(encoding, chunk, parsed)
+    kept = {split: mask & screening.usable(split) for split, mask in masks.items() if mask.any()}
+    sizes = {split: int(mask.sum()) for split, mask in kept.items()}
+    shares = ", ".join(f"{size:,} {SPLIT_NAMES[split]}" for split, size in sizes.items())
+    lines = [*describe_columns(encoding, chunk, parsed), *file.notes, *sentinel_hints(encoding, parsed)]
+    summary = "\n  ".join([f"Read {len(chunk):,} rows of {file.path.name}: {shares}.", *lines])
+    rank_zero_info(summary)
+    for warning in screening.warnings:
+        rank_zero_warn(f"{file.path.name}: {warning}", category=GAPAWarning)
+    _check_rows(file, sizes)
+    features, y, context = encoding.features(parsed), encoding.target_values(parsed), None
+    if (test := kept.get("test")) is not None:
+        values = [column.values(parsed)[test] for column in encoding.inputs]
+        set_aside = int((masks["test"] & screening.odd_target).sum())
+        summary = "\n  ".join([summary, *screening.warnings])
+        context = Context(file.path.name, encoding, chunk[test], values, set_aside, summary)
+    return {
+        split: TableRows(features[mask], y[mask], context if split == "test" else None)
+        for split, mask in kept.items()
+    }

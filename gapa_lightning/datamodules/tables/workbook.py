@@ -1,0 +1,64 @@
+"""The sheet of an xlsx workbook that holds the table."""
+
+import itertools
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from gapa_lightning.datamodules.tables.header import HEAD_ROWS, Header, Row, is_filled
+from gapa_lightning.datamodules.tables.options import TableOptions, listed
+from gapa_lightning.datamodules.tables.problems import TableError, TableProblem
+from gapa_lightning.errors import GAPAError
+
+MAX_BYTES = 4 * 2**30
+
+
+def read_sheet(path: Path, options: TableOptions, wanted: Sequence[str], notes: list[str]) -> list[Row]:
+    """The rows that are not empty, of the named sheet or of the one with most of the wanted columns."""
+    # Only those who bring a workbook wait for this import.
+    import openpyxl
+
+    named = options.sheet
+    with zipfile.ZipFile(path) as archive:
+        if sum(part.file_size for part in archive.infolist()) > MAX_BYTES:
+            raise GAPAError(f"{path} unpacks to over {MAX_BYTES >> 30} GiB. Save it as CSV.")
+    with path.open("rb") as stream:
+        book = openpyxl.load_workbook(stream, read_only=True, data_only=True)
+        sheets = {sheet.title: sheet for sheet in book.worksheets}
+        if named is not None and named not in sheets:
+            raise GAPAError(
+                f"{path} has no sheet {named!r}. Set `sheet` to one of {listed(list(sheets), 20)}."
+            )
+        titles = sheets if named is None else [named]
+        heads = {title: list(itertools.islice(_rows(sheets[title]), HEAD_ROWS)) for title in titles}
+        headers = {title: Header.find(head, wanted) for title, head in heads.items() if head}
+        if not headers:
+            return []
+        title = max(headers, key=lambda title: (headers[title].matches, len(headers[title].names)))
+        rivals = [other for other, header in headers.items() if header.matches == headers[title].matches]
+        if len(rivals) > 1 and headers[title].matches:
+            text = f"In {path}, the sheets {listed(rivals)} all have the columns. Set `sheet`."
+            raise TableError([TableProblem(text, {"sheet": title})], options)
+        if len(sheets) > 1:
+            notes.append(f"The table is on the sheet {title!r}.")
+        return list(_rows(sheets[title]))
+
+
+def _rows(sheet: Any) -> Iterator[Row]:
+    # Some programs record a wrong size, at which openpyxl would stop.
+    sheet.reset_dimensions()
+    return (row for row in enumerate(sheet.iter_rows(values_only=True), 1) if any(map(is_filled, row[1])))
+
+
+def typed(cells: Sequence[Any]) -> tuple[pa.Array, pa.Array]:
+    """A column of one type keeps it. A mixed one becomes text, and its true numbers are given beside it."""
+    kinds, none = {type(cell) for cell in cells if cell is not None}, pa.nulls(len(cells))
+    if len(kinds) == 1 and all(abs(cell) < 2**63 for cell in cells if type(cell) is int):
+        return pa.array(cells), none
+    numbers = pa.array([float(cell) if type(cell) in (int, float) else None for cell in cells], pa.float64())
+    if kinds <= {int, float}:
+        return numbers, none
+    return pa.array([None if cell is None else str(cell) for cell in cells], pa.string()), numbers

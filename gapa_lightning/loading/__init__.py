@@ -1,1 +1,0 @@
-"""Reading a user's batches and targets, sampling them, and sharing results between ranks."""

@@ -1,0 +1,1 @@
+"""The three ways to get a raw variance: GAPA, the NNGP and Laplace."""

@@ -1,0 +1,100 @@
+"""Reading a saved calibration, or finding the one that belongs to a checkpoint."""
+
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.methods.gapa.model import GAPA
+from gapa_lightning.methods.gapa.posterior import FittedGAPA
+from gapa_lightning.methods.gapa.variational_search import VariationalSearch
+from gapa_lightning.observe.tracing.borrowing import device_of
+from gapa_lightning.observe.tracing.call import UserCode
+from gapa_lightning.observe.tracing.fingerprints import check_unsaved, fingerprint, same_weights
+from gapa_lightning.storage.files import StrPath, UnsafeFile, read_torch_file
+from gapa_lightning.storage.formats import kind_of, upgraded
+from gapa_lightning.storage.naming import find_calibration, near, not_found_error
+
+
+def load(path: StrPath, model: nn.Module, **code: Any) -> GAPA:
+    """Read a saved calibration, or find the one that belongs to a checkpoint.
+
+    Args:
+        path: A file that `gapa.save` or `GAPACallback` wrote, a checkpoint of a run with that callback, or a
+            `GAPAModule` checkpoint. A run's folder may have been moved.
+        model: The network, already holding the weights that were calibrated. Other weights are refused.
+        **code: What the fit was given and a file cannot hold: `predict`, a function as `output` and, for
+            `gapa.predict`, `unpack` or a `datamodule` that has batch hooks.
+
+    Returns:
+        A `GAPA` around `model`, on the model's device.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> from gapa_lightning.datamodules import ToyDataModule
+        >>> data = ToyDataModule()
+        >>> model = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+        >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+        >>> gapa.save("uncertainty.pt")
+        >>> x = torch.zeros(5, 1)
+        >>> torch.equal(gl.load("uncertainty.pt", model)(x).std, gapa(x).std)
+        True
+    """
+    for name in code:
+        if name not in ("predict", "target", "unpack", "output", "datamodule"):
+            raise TypeError(f"gl.load got the unknown argument {name!r}.")
+    try:
+        content = read_torch_file(path)
+    except UnsafeFile:
+        # A checkpoint that holds objects is not opened. The model's own weights name its calibration.
+        if Path(path).suffix != ".ckpt":
+            raise
+        content = {"state_dict": None}
+    if "state_dict" in content:
+        gapa = _of_checkpoint(Path(path), content["state_dict"], model, UserCode(code))
+    else:
+        gapa = restore(content, model, str(path), UserCode(code))
+    for name in ("predict", "output"):
+        gapa._network.needed(name)
+    return gapa
+
+
+def _of_checkpoint(path: Path, state: dict[str, Any] | None, model: nn.Module, code: UserCode) -> GAPA:
+    extra = (state or {}).get("_extra_state")
+    if state is not None and kind_of(extra) == "gapa":
+        state = {key.removeprefix("backbone."): value for key, value in state.items()}
+    if state is not None and not same_weights(state, model):
+        raise GAPAError(
+            f"The model holds other weights than {path}. Load that checkpoint into it first, as with "
+            "YourModule.load_from_checkpoint(path)."
+        )
+    if kind_of(extra) == "gapa":
+        search = upgraded(extra, "gapa", str(path), "")["fitted"]
+        if (
+            search is None
+            or (fitted := VariationalSearch.from_state(search, device_of(model)).calibration) is None
+        ):
+            raise GAPAError(f"{path} is from before its GAPAModule was fitted. Pass a later checkpoint.")
+        check_unsaved(model, fitted.posterior.plan.unsaved or {}, str(path))
+        return GAPA(model, fitted, code)
+    if (found := find_calibration(near(path), fingerprint(model), [""])) is None:
+        raise not_found_error(near(path)[:1])
+    return restore(read_torch_file(found), model, str(found), code)
+
+
+def restore(content: dict[str, Any], model: nn.Module, source: str, code: UserCode) -> GAPA:
+    otherwise = (
+        "is not a GAPA calibration. Pass a file that gapa.save or GAPACallback wrote, or a Lightning "
+        "checkpoint of the run."
+    )
+    content = upgraded(content, "calibration", source, otherwise)
+    gapa = GAPA(model, FittedGAPA.from_state(content["calibration"]).to(device_of(model)), code)
+    if gapa._fingerprint != content["fingerprint"]:
+        raise GAPAError(
+            f"{source} is a calibration for other weights than this model's. Load the checkpoint that it "
+            "was fitted for into the model, or fit GAPA again."
+        )
+    check_unsaved(model, gapa._fitted.posterior.plan.unsaved or {}, source)
+    return gapa

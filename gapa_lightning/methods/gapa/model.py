@@ -1,0 +1,261 @@
+"""A trained model together with its calibration."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from gapa_lightning.compat.lightning import follow_parameters, transferred_alone
+from gapa_lightning.compat.torch import MoveHooks, module_names
+from gapa_lightning.core.prediction import AnyPrediction, Prediction
+from gapa_lightning.core.prediction.deferred import Deferred
+from gapa_lightning.core.rows import Inputs
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.methods.gapa.export import export_program
+from gapa_lightning.methods.gapa.fitting import repaired
+from gapa_lightning.methods.gapa.plan import trace
+from gapa_lightning.methods.gapa.posterior import FittedGAPA
+from gapa_lightning.observe.loading.reader import RawBatch, in_own_order
+from gapa_lightning.observe.loading.unpacking import for_model
+from gapa_lightning.observe.steps.splitter import Splitter
+from gapa_lightning.observe.tracing.borrowing import borrowed, device_of, weight_writes
+from gapa_lightning.observe.tracing.call import BoundCall, UserCode
+from gapa_lightning.observe.tracing.copying import frozen_copy
+from gapa_lightning.observe.tracing.fingerprints import all_modules, fingerprint, hashes_of
+from gapa_lightning.storage.files import StrPath, atomic_write
+from gapa_lightning.storage.formats import stamp
+
+
+class GAPA(MoveHooks):
+    """A trained model with error bars. Call it as you would call the model, and get a `Prediction`.
+
+    Do not build one yourself: it comes from `gl.fit`, `gl.load`, `GAPACallback.gapa` or `GAPAModule.gapa`.
+
+    Args:
+        model: The network, also kept as the attribute `model`. `.to()` moves or casts it. The GPs follow
+            it, and keep their own precision.
+        calibration: What a fit learnt about that network.
+        code: The functions that the fit was given.
+
+    Example:
+        >>> import torch
+        >>> import gapa_lightning as gl
+        >>> from gapa_lightning.datamodules import ToyDataModule
+        >>> data = ToyDataModule()
+        >>> model = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+        >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+        >>> x = torch.zeros(5, 1)
+        >>> torch.equal(gapa(x).mean, model(x))
+        True
+        >>> gapa(x).std.shape
+        torch.Size([5, 1])
+    """
+
+    __call__: Callable[..., AnyPrediction]
+
+    def __init__(self, model: nn.Module, calibration: FittedGAPA, code: UserCode | None = None) -> None:
+        super().__init__()
+        self.model = model
+        self._fitted = calibration
+        self._code = code or UserCode()
+        self._note_weights()
+        self._study_model()
+
+    def forward(self, *args: Any, **kwargs: Any) -> AnyPrediction:
+        """Predict a batch, given as the model's own arguments. With `predict=`, it takes the whole batch.
+
+        Numpy arrays, and floats of another precision than the model's, are converted where it needs that.
+
+        Returns:
+            A `RegressionPrediction` or a `ClassPrediction`, shaped like the model's output.
+        """
+        self._check_weights()
+        try:
+            return self._call(Inputs(args, kwargs))
+        except (RuntimeError, TypeError, AttributeError, ValueError):
+            # Only a model that fails is helped, since one that converts its own inputs knows better.
+            if (converted := for_model(Inputs(args, kwargs), self.model)) is None:
+                raise
+        return self._call(converted)
+
+    def predict(self, loader: Any) -> AnyPrediction:
+        """Predict every row of a loader, in this process.
+
+        Args:
+            loader: A DataLoader or any iterable of batches like the validation loader's, with or without
+                their targets.
+
+        Returns:
+            One prediction, on the CPU. Rows are in the loader's order, or its data set's where it shuffles.
+            Batches with fewer tokens or pixels than others are filled up with NaN.
+        """
+        network, parts, device = self._network, [], device_of(self.model)
+        splitter = Splitter(network, self._fitted.posterior.plan.layout.task_name)
+        for number, batch in enumerate(in_own_order(loader)):
+            with borrowed(self.model):
+                batch = transferred_alone(self.model, batch, 0, device, network.needed("datamodule"))
+            calls = splitter.inputs(RawBatch(batch, 0, number))
+            parts += [self(*inputs.args, **inputs.kwargs).to("cpu") for inputs in calls]
+        if not parts:
+            raise GAPAError("The loader yields no batches. Give it data.")
+        return Prediction._joined(parts)
+
+    def recalibrate(self, loader: Any, *, class_offsets: bool | None = None) -> "GAPA":
+        """Repair the error bars after drift, from newly labelled rows alone, in this process.
+
+        The GPs and `novelty` stay. The noise law starts from the old one, and moves as far as the rows ask.
+        Conformal prediction uses a quarter of the new rows, and none of the old.
+
+        Args:
+            loader: Batches like the validation loader's, of rows that the model was not trained on. About 200
+                rows serve, and 10 are the least.
+            class_offsets: Whether to fit an offset for each class, as when their rates have changed. By
+                default as in the first fit.
+
+        Returns:
+            A new `GAPA` around the same model. This one is unchanged.
+
+        Example:
+            >>> import torch
+            >>> import gapa_lightning as gl
+            >>> from gapa_lightning.datamodules import ToyDataModule
+            >>> data = ToyDataModule()
+            >>> model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+            >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+            >>> x = torch.rand(200, 1)
+            >>> drifted = model(x).detach() + 3 + 0.1 * torch.randn(200, 1)
+            >>> round(float(gapa.recalibrate([(x, drifted)])(x).bias.median()))
+            3
+        """
+        self._check_weights()
+        with torch.inference_mode(False), borrowed(self.model):
+            return GAPA(self.model, repaired(self._network, self._fitted, loader, class_offsets), self._code)
+
+    @property
+    def _network(self) -> BoundCall:
+        return self._fitted.posterior.plan.bound(self.model, self._code)
+
+    def _call(self, inputs: Inputs) -> AnyPrediction:
+        pooled = self._fitted.posterior.plan.probes is not None
+        # The model may write into its inputs, and the user may once it has returned.
+        kept = inputs.map(torch.clone) if pooled else inputs
+        prediction = self._predict(inputs, pooled=True)
+        if not pooled:
+            return prediction
+
+        def variance() -> Tensor:
+            self._check_weights()
+            on_device = kept.map(lambda tensor: tensor.to(device_of(self.model), copy=True))
+            # The model may have been cast since.
+            on_device = (
+                on_device
+                if dtype == next(self.model.parameters()).dtype
+                else for_model(on_device, self.model) or on_device
+            )
+            return self._predict(on_device, pooled=False).variance.to(device)
+
+        # Probabilities need only the mean over the classes. Each logit's variance costs many passes.
+        device, dtype, deferred = (
+            prediction.mean.device,
+            next(self.model.parameters()).dtype,
+            Deferred(variance),
+        )
+        return prediction._with(variance=deferred, epistemic=deferred)
+
+    def _predict(self, inputs: Inputs, *, pooled: bool) -> AnyPrediction:
+        with borrowed(self.model, self._names) as names:
+            seen = trace(self._bound, names, self._fitted.posterior.plan, inputs)
+            if seen.output.device != self._fitted.calibration.constant.device:
+                self._fitted = self._fitted.to(seen.output.device)
+            posterior, mean = self._fitted.posterior, seen.mean
+            measured = posterior.measure(seen, pooled)
+            if mean.ndim < measured.raw.ndim:
+                measured = measured._replace(
+                    raw=measured.raw.reshape(measured.raw.shape[measured.raw.ndim - mean.ndim :])
+                )
+            return self._fitted.calibration.predict(posterior.plan.layout, mean, measured)
+
+    def save(self, path: StrPath) -> None:
+        """Write the calibration, without the model's weights. Read it with `gl.load(path, model)`.
+
+        Args:
+            path: The file. An earlier one is replaced only once the new one is complete.
+        """
+        content: Any = {"fingerprint": self._fingerprint, "calibration": self._fitted.state()}
+        # A cast since the fit has changed these hashes, as it has the fingerprint.
+        content["calibration"]["posterior"]["plan"]["unsaved"] = self._unsaved
+        with atomic_write(path) as scratch:
+            torch.save(stamp("calibration") | content, scratch)
+
+    def export(
+        self, example: Tensor | tuple[Tensor, ...] | Mapping[str, Tensor], *, level: float = 0.9
+    ) -> torch.export.ExportedProgram:
+        """Turn the model and its error bars into a program that runs without this package.
+
+        Args:
+            example: A batch `(batch, ...)` of the model's input. For several, a tuple or a dict of them.
+            level: The probability of the interval, for regression.
+
+        Returns:
+            A program for batches of any size of the same inputs, which `torch.onnx.export` accepts. It
+            returns a dict of `mean`, `variance`, and the interval's `lower` and `upper` or, for a classifier,
+            `probs`.
+
+        Example:
+            >>> import torch
+            >>> import gapa_lightning as gl
+            >>> from gapa_lightning.datamodules import ToyDataModule
+            >>> data = ToyDataModule()
+            >>> model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+            >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+            >>> program = gapa.export(torch.zeros(5, 1))
+            >>> list(program.module()(torch.zeros(3, 1)))
+            ['mean', 'variance', 'lower', 'upper']
+        """
+        # A frozen copy keeps the weights' own gradients out of the graph.
+        return export_program(GAPA(frozen_copy(self.model), self._fitted, self._code), example, level)
+
+    def train(self, mode: bool = True) -> Self:
+        """The model's mode is the user's. Predictions are always made in eval mode."""
+        self.training = mode
+        return self
+
+    def _before_move(self) -> None:
+        self._check_weights()
+
+    def _after_move(self) -> None:
+        # A cast to lower precision changes the fingerprint, but not which network this is.
+        self._note_weights()
+        follow_parameters(self.model)
+
+    def _note_weights(self) -> None:
+        self._fingerprint = fingerprint(self.model)
+        self._unsaved = hashes_of(self.model, self._fitted.posterior.plan.unsaved or {})
+
+    def _is_for(self, model: nn.Module) -> bool:
+        return fingerprint(model) == self._fingerprint and hashes_of(model, self._unsaved) == self._unsaved
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_bound": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copy studies its own model at its first prediction. A release pickled `_fitted` as `_calibration`.
+        defaults = {"_fitted": state.pop("_calibration", None), "_code": UserCode(), "_unsaved": {}}
+        super().__setstate__(defaults | state | {"_names": {}})
+
+    def _check_weights(self) -> None:
+        if next(iter(self._names), None) is self.model and weight_writes(self._watched) == self._writes:
+            return
+        if not self._is_for(self.model):
+            raise GAPAError(
+                "The model's weights have changed since GAPA was fitted, so the calibration is for other "
+                "weights. Fit it again, or load the weights that it was fitted for."
+            )
+        self._study_model()
+
+    def _study_model(self) -> None:
+        self._names = module_names(self.model)
+        self._watched = all_modules(self.model) if self._unsaved else self._names
+        self._writes = weight_writes(self._watched)
+        self._bound = self._network

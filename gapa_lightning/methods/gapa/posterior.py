@@ -1,0 +1,64 @@
+"""Everything that GAPA has fitted, and the raw variance that it gives a traced batch."""
+
+import math
+from dataclasses import replace
+from functools import cached_property
+
+from torch import Tensor
+
+from gapa_lightning.core.fitted import Calibration, Measurement
+from gapa_lightning.methods.gapa.distance import StoredVectors, joint_vectors
+from gapa_lightning.methods.gapa.neurons import NeuronGPs
+from gapa_lightning.methods.gapa.plan import Plan, Trace, without_autocast
+from gapa_lightning.methods.gapa.propagation import propagate
+from gapa_lightning.methods.gapa.variance_table import VarianceTable
+from gapa_lightning.storage.records import Record
+
+
+class Posterior(Record, schema="posterior"):
+    """The GPs: the part of a calibration that comes from the training data."""
+
+    plan: Plan
+    gps: list[NeuronGPs]
+    stored: StoredVectors | None
+    # The lowest and highest training targets of a regression, `(2, channels)`.
+    extent: Tensor | None = None
+    # The smallest hashes of the training rows, by which a repair recognises those rows.
+    hashes: Tensor | None = None
+
+    @cached_property
+    def tables(self) -> list[VarianceTable]:
+        return [VarianceTable(gps) for gps in self.gps]
+
+    def neuron_variances(self, trace: Trace) -> list[Tensor]:
+        return [table(trace.pre(site)) for table, site in zip(self.tables, self.plan.sites, strict=True)]
+
+    def measure(self, trace: Trace, pooled: bool = True) -> Measurement:
+        """Without `pooled`, each class gets its own variance even where the plan could spare that."""
+        plan, stored = self.plan, self.stored
+        with without_autocast(trace.output.device):
+            raw = propagate(
+                trace, plan if pooled else replace(plan, probes=None), self.neuron_variances(trace)
+            )
+            if stored is None or plan.joint_site is None:
+                return Measurement(raw)
+            vectors = joint_vectors(trace, plan)
+            points = stored.points(vectors.flatten(0, -2))
+            distance, features = stored.distance(points), stored.leading(points)
+            if not plan.by_position:
+                return Measurement(raw, distance, features)
+            shape = vectors.shape[:2]
+            distance, features, unpadded = (
+                distance.view(shape),
+                features.unflatten(0, shape),
+                trace.unpadded(plan.joint_site),
+            )
+            counted = distance if unpadded is None else distance.where(unpadded.view(shape), math.nan)
+            return Measurement(raw, distance, features, counted)
+
+
+class FittedGAPA(Record, schema="gapa"):
+    """What users know as a saved calibration: the GPs, and what the validation data made of them."""
+
+    posterior: Posterior
+    calibration: Calibration

@@ -1,0 +1,152 @@
+"""Large kernel matrices without gradients, tile by tile."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gapa_lightning.methods.nngp.angle_table import CELLS, AngleTable
+from gapa_lightning.methods.nngp.convolution import ConvNetwork
+from gapa_lightning.methods.nngp.costs import LINE
+from gapa_lightning.methods.nngp.cuts import cuts
+from gapa_lightning.methods.nngp.network import SAME, Diagonal, Network
+
+# A CPU's tile and its temporaries stay in cache. A GPU needs more work for each launch.
+CPU_TILE, GPU_TILE = (128, 512), (512, 2048)
+# A tile of images has its windows cut out once for this many tiles of the others.
+TILES_IN_BLOCK = 16
+
+Advance = Callable[[float], object]
+
+
+def _silent(done: float) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class PreparedRows:
+    """Float64 inputs `(rows, features)`, with what the kernel needs of each."""
+
+    x: Tensor
+    diagonal: Diagonal
+    # Whether they all have the norm that the angle table is for.
+    on_sphere: bool
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: slice) -> "PreparedRows":
+        return PreparedRows(self.x[rows], self.diagonal[..., rows], self.on_sphere)
+
+
+class Gram(ABC):
+    """The kernel between the rows `x` and any others. `gram_of` makes one."""
+
+    def __init__(self, network: Network, x: Tensor) -> None:
+        self.network = network
+        self.rows = self.prepare(x)
+
+    @abstractmethod
+    def prepare(self, x: Tensor) -> PreparedRows: ...
+
+    @abstractmethod
+    def __call__(
+        self, first: PreparedRows, second: PreparedRows, lower: bool = False, advance: Advance = _silent
+    ) -> Tensor:
+        """The matrix. `advance` is told each further number of its entries that is done.
+
+        With `lower`, `first` is the end of `second`, and entries above the diagonal may be any finite number.
+        """
+
+
+class DenseGram(Gram):
+    """One matrix product, then the recursion in place."""
+
+    def __init__(self, network: Network, x: Tensor) -> None:
+        self.mean_square = _mean_squares(x).median()
+        super().__init__(network, x)
+
+    def prepare(self, x: Tensor) -> PreparedRows:
+        squares = _mean_squares(x)
+        # Below this size the angle table costs more than it saves.
+        worthwhile = self.network.depth > 0 and len(x) ** 2 > 2 * CELLS
+        if worthwhile and ((squares - self.mean_square).abs() < SAME * self.mean_square).all():
+            one = self.angle_table.diagonal
+            return PreparedRows(x, Diagonal(one.stds.expand(-1, len(x)), one.value.expand(len(x))), True)
+        return PreparedRows(x, self.network.diagonal(squares), False)
+
+    @cached_property
+    def angle_table(self) -> AngleTable:
+        return AngleTable(self.network, self.mean_square)
+
+    def __call__(
+        self, first: PreparedRows, second: PreparedRows, lower: bool = False, advance: Advance = _silent
+    ) -> Tensor:
+        matrix = torch.mm(
+            first.x / first.x.shape[1], second.x.T, out=_empty(len(first), len(second), first.x)
+        )
+        height, width = CPU_TILE if matrix.is_cpu else GPU_TILE
+        for down in cuts(len(first), height):
+            for across in cuts(len(second) - (len(first) - down.stop if lower else 0), width):
+                tile = matrix[down, across]
+                if first.on_sphere and second.on_sphere:
+                    tile.copy_(self.angle_table(tile))
+                else:
+                    diagonals = first.diagonal[..., down, None], second.diagonal[..., None, across]
+                    tile.copy_(self.network.covariance(tile, *diagonals))
+        advance(matrix.numel())
+        return matrix
+
+
+class ConvGram(Gram):
+    """Windows take many times an image's memory, so they are cut out for a few images at a time."""
+
+    network: ConvNetwork
+
+    def prepare(self, x: Tensor) -> PreparedRows:
+        parts = [self.network.own(part) for part in x.split(min(self.network.pairs_at_once(x), 256))]
+        stds, values = torch.cat([part.stds for part in parts], 1), torch.cat([part.value for part in parts])
+        return PreparedRows(x, Diagonal(stds, values), False)
+
+    def __call__(
+        self, first: PreparedRows, second: PreparedRows, lower: bool = False, advance: Advance = _silent
+    ) -> Tensor:
+        network, matrix = self.network, first.x.new_zeros(len(first), len(second))
+        side = math.isqrt(network.pairs_at_once(matrix))
+        # A whole number of vector registers.
+        width = side if side < 8 else 8 * round(side / 8)
+        for block in cuts(len(first), side * TILES_IN_BLOCK):
+            tiles = [(down, network.patches(first.x[down])) for down in cuts(block.stop, side, block.start)]
+            for across in cuts(len(second), width):
+                # Row `i` of `first` meets the diagonal in column `i + len(second) - len(first)`.
+                top = across.start + len(first) - len(second) if lower else 0
+                others = network.patches(second.x[across]) if top < block.stop else None
+                for down, patches in tiles:
+                    if others is not None and top < down.stop:
+                        diagonals = first.diagonal[..., down, None], second.diagonal[..., None, across]
+                        matrix[down, across] = network.covariance(
+                            network.products(patches, others), *diagonals
+                        )
+                advance(matrix[block, across].numel())
+        return matrix
+
+
+def gram_of(network: Network, x: Tensor) -> Gram:
+    return ConvGram(network, x) if isinstance(network, ConvNetwork) else DenseGram(network, x)
+
+
+def _empty(rows: int, columns: int, like: Tensor) -> Tensor:
+    if not like.is_cpu:
+        return like.new_empty(rows, columns)
+    # Unlike torch, numpy asks Linux for huge pages, which are much quicker to fill and to walk.
+    flat = torch.from_numpy(np.empty(rows * columns + LINE))
+    return flat[-flat.data_ptr() // flat.itemsize % LINE :][: rows * columns].view(rows, columns)
+
+
+def _mean_squares(x: Tensor) -> Tensor:
+    return torch.cat([part.square().mean(1) for part in x.split(1024)])

@@ -1,0 +1,133 @@
+"""A weight for each column, chosen with the variances and the depth by marginal likelihood."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.methods.nngp.cuts import cuts
+from gapa_lightning.methods.nngp.network import Network
+
+# The log weights have a Student-t prior about a common level. Its narrow middle keeps few rows from telling
+# the columns apart by chance, and its heavy tails let clear evidence move a weight a long way.
+SPREAD, DEGREES = 0.4, 1.5
+# Of each logarithm. With the floor on the noise, a share of the prior variance, the matrix stays sound.
+BOUND, NOISE_FLOOR = 12.0, 1e-9
+STEPS, LATER_STEPS = 60, 15
+# The search ends when a step gains less than this, in nats.
+GAIN = 0.01
+STRIP = 128
+# The columns that are named, and the least share of the largest weight that they have.
+SHOWN, SLIGHT = 10, 0.1
+
+
+@dataclass(frozen=True)
+class Relevance:
+    """`loss` is minus the log posterior at `logs`: of the weights, their level, σ_w², σ_b² and the noise."""
+
+    depth: int
+    logs: Tensor
+    loss: float = math.inf
+
+    def values(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The columns' weights, σ_w², σ_b² and the noise variance."""
+        logs = torch.cat([self.logs[:-4] + self.logs[-4], self.logs[-3:]])
+        values = (BOUND * (logs / BOUND).tanh()).exp()
+        return values[:-3], values[-3], values[-2], values[-1]
+
+    @property
+    def freedom(self) -> float:
+        """About how many of the weights the data has set, against the prior."""
+        squares = (self.logs[:-4] / SPREAD).square()
+        return float((2 * squares / (squares + 1)).clamp_max(1).sum())
+
+
+def fit_relevance(
+    network: Network, x: Tensor, y: Tensor, noise: float | None, depths: list[int]
+) -> Relevance:
+    """From the depth nearest to 2, on through `depths` for as long as that helps."""
+    start = min(range(len(depths)), key=lambda rung: abs(depths[rung] - 2))
+    logs = torch.cat([x.new_zeros(x.shape[1] + 1), x.new_tensor([2.0, 0.5, 0.1]).log()])
+    best = _descend(network, Relevance(depths[start], logs), x, y, noise, STEPS)
+    for onward in (depths[:start][::-1], depths[start + 1 :]):
+        for depth in onward:
+            tried = _descend(network, Relevance(depth, best.logs), x, y, noise, LATER_STEPS)
+            if tried.loss > best.loss - 0.5:
+                break
+            best = tried
+        if best.depth != depths[start]:
+            break
+    return best
+
+
+def _descend(
+    network: Network, start: Relevance, x: Tensor, y: Tensor, noise: float | None, steps: int
+) -> Relevance:
+    best = start
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
+        x, y, logs = x.clone(), y.clone(), start.logs.clone().requires_grad_()
+        optimiser = torch.optim.LBFGS(
+            [logs], max_iter=steps, tolerance_change=GAIN, line_search_fn="strong_wolfe"
+        )
+
+        def closure() -> float:
+            nonlocal best
+            optimiser.zero_grad()
+            loss = _loss_with_gradient(network, Relevance(start.depth, logs), x, y, noise)
+            if loss < best.loss:
+                best = Relevance(start.depth, logs.detach().clone(), loss)
+            return loss
+
+        optimiser.step(closure)
+    return best
+
+
+def _loss_with_gradient(
+    network: Network, point: Relevance, x: Tensor, y: Tensor, noise: float | None
+) -> float:
+    """The gradient is left in `point.logs.grad`."""
+    weights, weight, bias, chosen = point.values()
+    network = dataclasses.replace(network, depth=point.depth, weight_variance=weight, bias_variance=bias)
+    x = x * weights
+    own = network.diagonal(x.square().mean(1))
+    diagonal = own.value + NOISE_FLOOR * own.value.mean() + (chosen if noise is None else noise)
+    # Strips of one triangle: half the work, and each stays in cache.
+    parts = cuts(len(x), STRIP)
+    strips = [
+        network.covariance(
+            x[rows] / x.shape[1] @ x[: rows.stop].T, own[..., rows, None], own[..., None, : rows.stop]
+        )
+        for rows in parts
+    ]
+    with torch.no_grad():
+        matrix = x.new_zeros(len(x), len(x))
+        for rows, strip in zip(parts, strips, strict=True):
+            matrix[rows, : rows.stop] = strip
+        matrix.diagonal().copy_(diagonal)
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        if failed:
+            return math.inf
+        solved = torch.cholesky_solve(y, factor)
+        loss = (y * solved).sum() / 2 + y.shape[1] * factor.diagonal().log().sum()
+        # Twice the loss's derivative by the matrix, since each entry below the diagonal stands for two.
+        slopes = torch.addmm(torch.cholesky_inverse(factor), solved, solved.T, beta=y.shape[1], alpha=-1)
+        below = slopes.tril(-1)
+    penalty = (DEGREES + 1) / 2 * (point.logs[:-4] / SPREAD).square().div(DEGREES).log1p().sum()
+    gradients = [below[rows, : rows.stop] for rows in parts]
+    torch.autograd.backward([*strips, diagonal, penalty], [*gradients, slopes.diagonal() / 2, None])
+    return float(loss + penalty.detach())
+
+
+def describe(relevance: Tensor, names: Sequence[str] | None) -> str:
+    """One line on the columns that matter most."""
+    if names is None or len(names) != len(relevance):
+        names = [f"x[{column}]" for column in range(len(relevance))]
+    order = relevance.argsort(descending=True, stable=True).tolist()
+    shown = [column for column in order if relevance[column] >= SLIGHT][:SHOWN]
+    line = ", ".join(f"{names[column]} {relevance[column]:.2f}" for column in shown)
+    if rest := order[len(shown) :]:
+        line += f"; the other {len(rest)} at most {relevance[rest[0]]:.2f}"
+    return f"Columns that matter, by their weights: {line}"

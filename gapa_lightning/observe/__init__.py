@@ -1,0 +1,1 @@
+"""Looking at a user's loaders, model and steps without changing them."""

@@ -1,1 +1,0 @@
-"""What the callbacks and modules both need from a running Trainer."""
