@@ -136,6 +136,11 @@ class MoveHooks(nn.Module):
         return self
 
 
+def top_function_mode() -> Any:
+    """The innermost `TorchFunctionMode` that is active in this thread, or None."""
+    return torch.overrides._get_current_function_mode()
+
+
 def function_name(func: Any) -> str:
     """The same for `torch.sin`, `Tensor.sin_` and `Tensor.__sin__`."""
     return getattr(func, "__name__", "").strip("_")
