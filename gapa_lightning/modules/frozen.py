@@ -18,16 +18,11 @@ from gapa_lightning.observe.inspection import no_validation_error
 from gapa_lightning.observe.loading.unpacking import Unpack, Unpacker
 from gapa_lightning.observe.tracing.copying import frozen_copy
 from gapa_lightning.storage.files import StrPath, read_torch_file
-from gapa_lightning.storage.formats import VERSIONS, kind_of, stamp, upgraded
+from gapa_lightning.storage.formats import VERSIONS, kind_of, upgraded
 
 
 class FrozenBackboneModule(MoveHooks, PredictorModule):
-    """Subclasses keep what they fit in `fitted_state`, which travels inside the state dict.
-
-    So it reaches checkpoints, and the parent process after `ddp_spawn`, whatever its shapes turn out to be.
-    """
-
-    kind: str
+    """Subclasses keep what they fit in `fitted_state`."""
 
     def __init__(
         self, backbone: nn.Module | None, backbone_checkpoint: StrPath | None, unpack: Unpack | None
@@ -107,15 +102,14 @@ class FrozenBackboneModule(MoveHooks, PredictorModule):
     def restore_fitted_state(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def get_extra_state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         arguments = None
         if type(self.backbone) is BackboneModule:
             arguments = {name: getattr(self.backbone, name) for name in _backbone_arguments()}
-        return stamp(self.kind) | {"backbone": arguments, "fitted": self.fitted_state()}
+        return {"backbone": arguments, "fitted": self.fitted_state()}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def _restore(self, state: dict[str, Any]) -> None:
         # torch calls this before it loads the weights of the children.
-        state = self._upgraded(state)
         if self.backbone is None and state["backbone"] is not None:
             self.backbone = BackboneModule(**state["backbone"]).to(self.device)
         if state["fitted"] is not None:

@@ -1,6 +1,7 @@
 """GAPA-Variational as a LightningModule."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +10,6 @@ from torch import Tensor, nn
 from gapa_lightning.compat.lightning import save_hyperparameters, trainer_of
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.errors import GAPAError, check_positive
-from gapa_lightning.methods.gapa.loading import restore
 from gapa_lightning.methods.gapa.model import GAPA
 from gapa_lightning.methods.gapa.plan import trace
 from gapa_lightning.methods.gapa.setup import FitSetup, user_code
@@ -22,7 +22,7 @@ from gapa_lightning.observe.steps.splitter import Splitter
 from gapa_lightning.observe.tracing.borrowing import borrowed
 from gapa_lightning.observe.tracing.call import UserCode
 from gapa_lightning.observe.tracing.fingerprints import check_unsaved
-from gapa_lightning.storage.files import StrPath, read_torch_file
+from gapa_lightning.storage.files import StrPath
 
 # Optimiser steps between two looks at the validation data, if an epoch is not shorter.
 CHECK_STEPS = range(10, 101)
@@ -62,8 +62,6 @@ class GAPAModule(FrozenBackboneModule):
     kind = "gapa"
     # Only during a fit.
     _setup: FitSetup | None = None
-    # The command line's --calibration, which takes the place of the checkpoint's own.
-    _calibration_file: StrPath | None = None
 
     def __init__(
         self,
@@ -92,15 +90,23 @@ class GAPAModule(FrozenBackboneModule):
         """The backbone with its best calibration so far. It can be saved, and loaded with `gl.load`."""
         if self._search is None or self._search.calibration is None:
             raise GAPAError("This GAPAModule is not fitted. Fit it, or pass ckpt_path with its checkpoint.")
-        if not self._bound and (path := self._calibration_file) is not None:
-            with torch.inference_mode(False):
-                self._bound = [restore(read_torch_file(path), self.network, str(path), self._code)]
         self._bound = self._bound or [GAPA(self.network, self._search.calibration, self._code)]
         return self._bound[0]
 
     def forward(self, *args: Any, **kwargs: Any) -> AnyPrediction:
         """The prediction for what the backbone takes."""
         return self.gapa(*args, **kwargs)
+
+    @property
+    def _calibrated(self) -> GAPA:
+        return self.gapa
+
+    def _adopt(self, calibrated: GAPA) -> None:
+        assert self._search is not None
+        self._search = replace(
+            self._search, best=calibrated._fitted.posterior, calibration=calibrated._fitted
+        )
+        self._before_move()
 
     @property
     def _code(self) -> UserCode:

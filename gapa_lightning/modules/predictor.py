@@ -1,7 +1,8 @@
 """The validation, test and predict loops of every module whose `forward` returns a prediction."""
 
+import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,17 +10,24 @@ from torch import Tensor, nn
 from gapa_lightning.compat.twins import EitherModule
 from gapa_lightning.core.prediction import AnyPrediction, Prediction
 from gapa_lightning.core.rows import Inputs, Rows
+from gapa_lightning.methods.pipeline import Calibrated
 from gapa_lightning.modules.scoreboard import Scoreboard, predict_all
 from gapa_lightning.observe.loading.reader import RawBatch
 from gapa_lightning.observe.loading.unpacking import Unpacker
 from gapa_lightning.observe.steps.splitter import Splitter
 from gapa_lightning.observe.tracing.call import BoundCall
+from gapa_lightning.storage.files import StrPath
+from gapa_lightning.storage.formats import stamp, upgraded
 
 
 class PredictorModule(EitherModule):
     """Logs `val_*` and `test_*` metrics. `test_step` hands its prediction and target to the callbacks."""
 
     __call__: Callable[..., AnyPrediction]
+    # Its checkpoints' entry in `VERSIONS`.
+    kind = "nngp"
+    # The command line's --calibration, which takes the place of the checkpoint's own.
+    _calibration_file: StrPath | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -28,6 +36,57 @@ class PredictorModule(EitherModule):
         # plugin has cast it, so it lives outside the module. But DDP needs a parameter, and Lightning writes
         # no checkpoint until an optimiser has stepped.
         self.anchor = nn.Parameter(torch.zeros(()))
+
+    @property
+    def _calibrated(self) -> Calibrated:
+        """What the module predicts with. Before a fit it raises."""
+        raise NotImplementedError
+
+    def _adopt(self, calibrated: Any) -> None:
+        """Predict with this from now on. What a copy of the module shares must stay as it is."""
+        raise NotImplementedError
+
+    def _state(self) -> dict[str, Any]:
+        """What was fitted, as plain data."""
+        raise NotImplementedError
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+    def recalibrate(self, loader: Any, *, class_offsets: bool | None = None) -> Self:
+        """Repair the error bars after drift, from newly labelled rows alone, as `GAPA.recalibrate` does.
+
+        Args:
+            loader: Batches like the validation loader's, of rows that the model was not trained on.
+            class_offsets: Whether to fit an offset for each class. By default as in the first fit.
+
+        Returns:
+            A new module around the same network. This one is unchanged.
+        """
+        module = copy.copy(self)
+        module._adopt(self._calibrated.recalibrate(loader, class_offsets=class_offsets))
+        return module
+
+    # What was fitted travels in the state dict, whatever its shapes turn out to be. So it reaches
+    # checkpoints, and the parent process after ddp_spawn.
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return stamp(self.kind) | self._state()
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self._restore(self._upgraded(state))
+
+    def _upgraded(self, state: Any) -> dict[str, Any]:
+        otherwise = f"was not written by {type(self).__name__}. Use the class that wrote it."
+        return upgraded(state, self.kind, "This checkpoint", otherwise)
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        # Another module's checkpoint gets our message rather than torch's list of keys.
+        self._upgraded(state_dict.get("_extra_state"))
+        keys = super().load_state_dict(state_dict, *args, **kwargs)
+        if self._calibration_file is not None:
+            self._adopt(self._calibrated._opened(self._calibration_file))
+        return keys
 
     @property
     def unpacker(self) -> Unpacker:

@@ -74,10 +74,10 @@ def no_validation_error() -> GAPAError:
     )
 
 
-def check_rows(rows: int, least: int, reader: Reader) -> None:
+def check_rows(rows: int, least: int, data: str) -> None:
     if rows < least:
         raise GAPAError(
-            f"The {reader.name} data has {rows} labelled rows, and GAPA needs at least {least}. Give it more."
+            f"The {data} data has {rows} labelled rows, and GAPA needs at least {least}. Give it more."
         )
 
 
@@ -90,13 +90,16 @@ def is_usable(output: Tensor, layout: OutputLayout) -> bool:
     return layout.class_axis is None or bool(output.isfinite().any(layout.class_axis).all())
 
 
-def check_finite(output: Tensor, layout: OutputLayout, batch: Rows, reader: Reader) -> None:
+def checked_targets(output: Tensor, layout: OutputLayout, batch: Rows, data: str) -> Tensor:
+    """The batch's targets with the axes of the output, once both are known to be finite."""
     if not is_usable(output, layout):
-        raise non_finite_error(reader.name, batch.inputs)
+        raise non_finite_error(data, batch.inputs)
     if batch.target.isinf().any():
-        raise GAPAError(
-            f"The {reader.name} targets hold infinity. Correct it, or mark it as missing with NaN."
-        )
+        raise GAPAError(f"The {data} targets hold infinity. Correct it, or mark it as missing with NaN.")
+    if data == "training" and layout.task.has_classes:
+        # Training labels may be soft, as with mixup.
+        return batch.target
+    return layout.targets(batch.target, output)
 
 
 def non_finite_error(data: str, inputs: Inputs) -> GAPAError:

@@ -32,6 +32,11 @@ def atomic_write(path: StrPath) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def write_torch_file(path: StrPath, content: dict[str, Any]) -> None:
+    with atomic_write(path) as scratch, scratch.open("wb") as stream:
+        torch.save(content, stream)
+
+
 def read_torch_file(path: StrPath) -> dict[str, Any]:
     """Load a dictionary written by `torch.save` onto the CPU, with `weights_only=True`."""
     if not Path(path).is_file():

@@ -57,7 +57,7 @@ SCHEMAS = {
         "sites joint_site joint_sequence output layout",
         added={"call": None, "output_size": 1.0, "unsaved": None, "by_position": False, "probes": None},
     ),
-    "call": Schema("module inputs_from targets_from units needs", added={"shift": False}),
+    "call": Schema("module inputs_from targets_from units needs", added={"shift": False, "plain": False}),
     "site": Schema(
         "module function call calls ndim batch_axis interleaved neuron_axis neurons overwritten",
         added={"rows": "example", "operand": 0},

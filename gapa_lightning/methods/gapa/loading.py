@@ -7,7 +7,6 @@ from torch import nn
 
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.gapa.model import GAPA
-from gapa_lightning.methods.gapa.posterior import FittedGAPA
 from gapa_lightning.methods.gapa.variational_search import VariationalSearch
 from gapa_lightning.observe.tracing.borrowing import device_of
 from gapa_lightning.observe.tracing.call import UserCode
@@ -89,12 +88,4 @@ def restore(content: dict[str, Any], model: nn.Module, source: str, code: UserCo
         "is not a GAPA calibration. Pass a file that gapa.save or GAPACallback wrote, or a Lightning "
         "checkpoint of the run."
     )
-    content = upgraded(content, "calibration", source, otherwise)
-    gapa = GAPA(model, FittedGAPA.from_state(content["calibration"]).to(device_of(model)), code)
-    if gapa._fingerprint != content["fingerprint"]:
-        raise GAPAError(
-            f"{source} is a calibration for other weights than this model's. Load the checkpoint that it "
-            "was fitted for into the model, or fit GAPA again."
-        )
-    check_unsaved(model, gapa._fitted.posterior.plan.unsaved or {}, source)
-    return gapa
+    return GAPA._from_stored(upgraded(content, "calibration", source, otherwise), source, model, code)

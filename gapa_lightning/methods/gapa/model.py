@@ -1,6 +1,7 @@
 """A trained model together with its calibration."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -8,26 +9,26 @@ from torch import Tensor, nn
 
 from gapa_lightning.compat.lightning import follow_parameters, transferred_alone
 from gapa_lightning.compat.torch import MoveHooks, module_names
+from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.prediction import AnyPrediction, Prediction
 from gapa_lightning.core.prediction.deferred import Deferred
 from gapa_lightning.core.rows import Inputs
+from gapa_lightning.core.tasks.base import Request
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.gapa.export import export_program
-from gapa_lightning.methods.gapa.fitting import repaired
-from gapa_lightning.methods.gapa.plan import trace
+from gapa_lightning.methods.gapa.measuring import GAPAMethod
 from gapa_lightning.methods.gapa.posterior import FittedGAPA
-from gapa_lightning.observe.loading.reader import RawBatch, in_own_order
+from gapa_lightning.methods.pipeline import Calibrated, check_fingerprint, read_alone, repair_request
+from gapa_lightning.observe.loading.reader import RawBatch, Reader, in_own_order
 from gapa_lightning.observe.loading.unpacking import for_model
 from gapa_lightning.observe.steps.splitter import Splitter
 from gapa_lightning.observe.tracing.borrowing import borrowed, device_of, weight_writes
 from gapa_lightning.observe.tracing.call import BoundCall, UserCode
 from gapa_lightning.observe.tracing.copying import frozen_copy
-from gapa_lightning.observe.tracing.fingerprints import all_modules, fingerprint, hashes_of
-from gapa_lightning.storage.files import StrPath, atomic_write
-from gapa_lightning.storage.formats import stamp
+from gapa_lightning.observe.tracing.fingerprints import all_modules, check_unsaved, fingerprint, hashes_of
 
 
-class GAPA(MoveHooks):
+class GAPA(MoveHooks, Calibrated):
     """A trained model with error bars. Call it as you would call the model, and get a `Prediction`.
 
     Do not build one yourself: it comes from `gl.fit`, `gl.load`, `GAPACallback.gapa` or `GAPAModule.gapa`.
@@ -53,6 +54,7 @@ class GAPA(MoveHooks):
     """
 
     __call__: Callable[..., AnyPrediction]
+    _format = "calibration"
 
     def __init__(self, model: nn.Module, calibration: FittedGAPA, code: UserCode | None = None) -> None:
         super().__init__()
@@ -101,40 +103,42 @@ class GAPA(MoveHooks):
             raise GAPAError("The loader yields no batches. Give it data.")
         return Prediction._joined(parts)
 
-    def recalibrate(self, loader: Any, *, class_offsets: bool | None = None) -> "GAPA":
-        """Repair the error bars after drift, from newly labelled rows alone, in this process.
-
-        The GPs and `novelty` stay. The noise law starts from the old one, and moves as far as the rows ask.
-        Conformal prediction uses a quarter of the new rows, and none of the old.
-
-        Args:
-            loader: Batches like the validation loader's, of rows that the model was not trained on. About 200
-                rows serve, and 10 are the least.
-            class_offsets: Whether to fit an offset for each class, as when their rates have changed. By
-                default as in the first fit.
-
-        Returns:
-            A new `GAPA` around the same model. This one is unchanged.
-
-        Example:
-            >>> import torch
-            >>> import gapa_lightning as gl
-            >>> from gapa_lightning.datamodules import ToyDataModule
-            >>> data = ToyDataModule()
-            >>> model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
-            >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
-            >>> x = torch.rand(200, 1)
-            >>> drifted = model(x).detach() + 3 + 0.1 * torch.randn(200, 1)
-            >>> round(float(gapa.recalibrate([(x, drifted)])(x).bias.median()))
-            3
-        """
-        self._check_weights()
-        with torch.inference_mode(False), borrowed(self.model):
-            return GAPA(self.model, repaired(self._network, self._fitted, loader, class_offsets), self._code)
-
     @property
     def _network(self) -> BoundCall:
         return self._fitted.posterior.plan.bound(self.model, self._code)
+
+    def _method(self, *, pooled: bool = True) -> GAPAMethod:
+        self._check_weights()
+        if (device := device_of(self.model)) != self._fitted.calibration.constant.device:
+            with torch.inference_mode(False):
+                self._fitted = self._fitted.to(device)
+        return GAPAMethod(self._bound, self._fitted.posterior, self._names, pooled=pooled)
+
+    def _request(self) -> Request:
+        return repair_request(self._fitted.calibration)
+
+    def _rows(self, loader: Any) -> Reader:
+        return read_alone(self._network, self._fitted.posterior.plan.layout.task_name, loader)
+
+    def _with(self, calibration: Calibration) -> Self:
+        return type(self)(self.model, FittedGAPA(self._fitted.posterior, calibration), self._code)
+
+    def _stored(self) -> dict[str, Any]:
+        # A cast since the fit has changed these hashes, as it has the fingerprint.
+        posterior = self._fitted.posterior
+        posterior = replace(posterior, plan=replace(posterior.plan, unsaved=self._unsaved))
+        fitted = replace(self._fitted, posterior=posterior)
+        return {"fingerprint": self._fingerprint, "calibration": fitted.state()}
+
+    def _restored(self, content: dict[str, Any], source: str) -> Self:
+        return self._from_stored(content, source, self.model, self._code)
+
+    @classmethod
+    def _from_stored(cls, content: dict[str, Any], source: str, model: nn.Module, code: UserCode) -> Self:
+        gapa = cls(model, FittedGAPA.from_state(content["calibration"]).to(device_of(model)), code)
+        check_fingerprint(gapa._fingerprint, content["fingerprint"], source)
+        check_unsaved(model, gapa._fitted.posterior.plan.unsaved or {}, source)
+        return gapa
 
     def _call(self, inputs: Inputs) -> AnyPrediction:
         pooled = self._fitted.posterior.plan.probes is not None
@@ -164,29 +168,8 @@ class GAPA(MoveHooks):
         return prediction._with(variance=deferred, epistemic=deferred)
 
     def _predict(self, inputs: Inputs, *, pooled: bool) -> AnyPrediction:
-        with borrowed(self.model, self._names) as names:
-            seen = trace(self._bound, names, self._fitted.posterior.plan, inputs)
-            if seen.output.device != self._fitted.calibration.constant.device:
-                self._fitted = self._fitted.to(seen.output.device)
-            posterior, mean = self._fitted.posterior, seen.mean
-            measured = posterior.measure(seen, pooled)
-            if mean.ndim < measured.raw.ndim:
-                measured = measured._replace(
-                    raw=measured.raw.reshape(measured.raw.shape[measured.raw.ndim - mean.ndim :])
-                )
-            return self._fitted.calibration.predict(posterior.plan.layout, mean, measured)
-
-    def save(self, path: StrPath) -> None:
-        """Write the calibration, without the model's weights. Read it with `gl.load(path, model)`.
-
-        Args:
-            path: The file. An earlier one is replaced only once the new one is complete.
-        """
-        content: Any = {"fingerprint": self._fingerprint, "calibration": self._fitted.state()}
-        # A cast since the fit has changed these hashes, as it has the fingerprint.
-        content["calibration"]["posterior"]["plan"]["unsaved"] = self._unsaved
-        with atomic_write(path) as scratch:
-            torch.save(stamp("calibration") | content, scratch)
+        method = self._method(pooled=pooled)
+        return method.predict(self._fitted.calibration, inputs)
 
     def export(
         self, example: Tensor | tuple[Tensor, ...] | Mapping[str, Tensor], *, level: float = 0.9

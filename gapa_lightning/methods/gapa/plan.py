@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gapa_lightning.core.layout import OutputLayout
 from gapa_lightning.core.rows import Inputs
+from gapa_lightning.methods.tally import HASHED_VALUES
 from gapa_lightning.observe.tracing.call import BoundCall, Call, UserCode
 from gapa_lightning.observe.tracing.padding import declared_mask
 from gapa_lightning.observe.tracing.ragged import RowOwners, find_owners
@@ -89,14 +90,9 @@ class Trace:
         mask = self.values[site.key].unpadded
         return mask if mask is not None and mask.shape == self.pre(site).shape[:-1] else None
 
-    def labelled(self, plan: Plan, target: Tensor) -> Tensor:
-        """`(batch, positions)`: which rows of an arranged target are neither ignored nor padding."""
-        layout = plan.layout
-        known = layout.task.labelled(target, layout.positional)
-        unpadded = self.unpadded(plan.sites[-1]) if layout.positional else None
-        if unpadded is None or unpadded.shape != known.shape:
-            return known
-        return known & unpadded
+    def marks(self, site: Site) -> Tensor:
+        """A few neurons identify an example whatever its padding, and whatever form its inputs have."""
+        return self.pre(site)[..., :: -(-site.neurons // HASHED_VALUES)]
 
     def pull_back(self, sites: list[Site], cotangent: Tensor, create_graph: bool = False) -> list[Tensor]:
         """`cotangentᵀ ∂output/∂activation` for each site, arranged like its pre-activations."""

@@ -10,6 +10,7 @@ from gapa_lightning.methods.gapa.neurons import NeuronGPs
 from gapa_lightning.methods.gapa.plan import Trace, precise, without_autocast
 from gapa_lightning.methods.gapa.posterior import Posterior
 from gapa_lightning.methods.gapa.propagation import propagate
+from gapa_lightning.methods.method import labelled_rows
 
 JITTER = 1e-4
 TRAINING_KNOTS = 48
@@ -93,8 +94,8 @@ class VariationalPosterior(nn.Module):
             total = (constant + weight * raw).flatten(0, 1)
             losses = layout.task.nll(output.flatten(0, 1), target.flatten(0, 1), total, robust)
             losses = losses.mean(1).view(output.shape[:2])
-            known = seen.labelled(plan, target)
-            return (losses if known is None else torch.where(known, losses, 0)).mean(1)
+            known = labelled_rows(layout, target, seen.unpadded(plan.sites[-1]))
+            return torch.where(known, losses, 0).mean(1)
 
     @torch.no_grad()
     def posterior(self) -> Posterior:

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.fitting import validation_nll
 from gapa_lightning.core.measured import ValidationRows
-from gapa_lightning.methods.gapa.fitting import calibrate, check_data, check_validation, fit_posterior
+from gapa_lightning.methods.gapa.fitting import calibrated, check_data, check_fit, fit_posterior
+from gapa_lightning.methods.gapa.measuring import GAPAMethod
 from gapa_lightning.methods.gapa.plan import Plan
 from gapa_lightning.methods.gapa.posterior import FittedGAPA, Posterior
 from gapa_lightning.methods.gapa.setup import FitSetup
-from gapa_lightning.methods.gapa.validation import read_validation
 from gapa_lightning.methods.gapa.variational import VariationalPosterior
+from gapa_lightning.methods.validation import read_validation
 from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS
 from gapa_lightning.observe.loading.reader import Reader
 from gapa_lightning.observe.tracing.borrowing import device_of
@@ -87,7 +88,7 @@ class VariationalSearch:
         return search
 
     def calibrate(self, setup: FitSetup) -> None:
-        self.calibration, self.reported = calibrate(setup, self.best, quiet=self.reported), True
+        self.calibration, self.reported = calibrated(setup, self.best, quiet=self.reported), True
 
     def state(self) -> dict[str, Any]:
         calibration = None if self.calibration is None else self.calibration.calibration
@@ -127,7 +128,8 @@ def _checked_rows(
 ) -> ValidationRows:
     # The joint variance is not trained, so the search for the nearest vector is skipped.
     posterior = Posterior(dataclasses.replace(posterior.plan, joint_site=None), posterior.gps, None)
-    found = read_validation(setup.network, setup.val, posterior, setup.val.batches(CHECKED_ROWS))
+    method = GAPAMethod(setup.network, posterior)
+    found = read_validation(method, setup.val.batches(CHECKED_ROWS), setup.val.ranks)
     if announce:
-        check_validation(setup, posterior, found, trained_on)
+        check_fit(setup, method, found, trained_on)
     return found.rows[~found.rows.reserved]

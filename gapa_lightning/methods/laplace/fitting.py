@@ -20,7 +20,7 @@ from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.laplace.approximation import ELLA_ROWS, Approximation, InUnits, Units
 from gapa_lightning.methods.laplace.weights import choose_weights
 from gapa_lightning.methods.options import CalibrationOptions
-from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS, check_finite, check_rows, inspect_model
+from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS, check_rows, checked_targets, inspect_model
 from gapa_lightning.observe.loading.reader import Reader
 from gapa_lightning.observe.tracing.call import BoundCall, Call
 from gapa_lightning.observe.tracing.outputs import select_output
@@ -74,7 +74,7 @@ def fit_laplace(
     if layout.link is not None:
         raise GAPAError("The network returns probabilities, and laplace-torch needs logits. Use GAPAModule.")
     val_x, output, target, places = _gather(network, data[1], layout, key, limits[1])
-    check_rows(len(val_x), min(MIN_VALIDATION_ROWS, limits[1] or MIN_VALIDATION_ROWS), data[1])
+    check_rows(len(val_x), min(MIN_VALIDATION_ROWS, limits[1] or MIN_VALIDATION_ROWS), data[1].name)
     layout.task.check_request(request := options.request, layout.channels)
     x, fitted, y, _ = _gather(network, data[0], layout, key, limits[0])
     check_overlap(
@@ -121,7 +121,7 @@ def _gather(
         if len(x) != 1 or not isinstance(x[0], Tensor) or not x[0].is_floating_point():
             raise GAPAError("LaplaceModule needs a network of one float tensor. Use GAPAModule.")
         output = layout.batched(select_output(network(x[0]), key))
-        check_finite(output, layout, batch, reader)
+        checked_targets(output, layout, batch, reader.name)
         flat = [layout.arrange(part)[:, 0] for part in (output, layout.targets(batch.target, output))]
         parts.append((x[0], *flat, batch.place))
     columns = [torch.cat(column) for column in zip(*parts, strict=True)]

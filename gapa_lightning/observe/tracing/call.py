@@ -34,6 +34,7 @@ class Call(Record, schema="call"):
     units: Tensor | None = None
     needs: list[str] = field(default_factory=list)
     shift: bool = False
+    plain: bool = False
 
 
 class UserCode(dict[str, Any]):

@@ -1,0 +1,161 @@
+"""From validation rows to a calibration, and what every calibrated method can then do.
+
+`Rows -> method.measure -> Validation -> calibrate -> Calibration -> method.predict -> Prediction`
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.compat.lightning import transferred_alone
+from gapa_lightning.core.bounds import extent_of
+from gapa_lightning.core.checks import check_result
+from gapa_lightning.core.fitted import Calibration
+from gapa_lightning.core.fitting import fit_calibration
+from gapa_lightning.core.noise import LAWS
+from gapa_lightning.core.noise.law import GAUSSIAN
+from gapa_lightning.core.overlap import check_overlap
+from gapa_lightning.core.ranks import Ranks
+from gapa_lightning.core.rows import Rows
+from gapa_lightning.core.tasks.base import Request
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.methods.method import Method
+from gapa_lightning.methods.validation import Validation, read_validation
+from gapa_lightning.observe.inspection import no_validation_error
+from gapa_lightning.observe.loading.reader import Reader, as_loaders
+from gapa_lightning.observe.steps.splitter import Splitter
+from gapa_lightning.observe.tracing.borrowing import device_of
+from gapa_lightning.observe.tracing.call import BoundCall
+from gapa_lightning.storage.files import StrPath, read_torch_file, write_torch_file
+from gapa_lightning.storage.formats import stamp, upgraded
+
+
+def check_validation(method: Method, found: Validation, trained_on: Tensor | None, reading: str) -> None:
+    """Say how the model was read and how it scores. `trained_on` holds the training rows' hashes."""
+    check_result(method.layout.task, found.rows, reading)
+    if trained_on is not None:
+        check_overlap(trained_on, found.hashes)
+
+
+def calibrate(method: Method, found: Validation, request: Request) -> Calibration:
+    # Given bounds need only hold for the rows that the law is fitted to.
+    given = request.bounds is not None or request.earlier is not None
+    extents = [] if given else [extent for extent in (method.extent, found.extent) if extent is not None]
+    request = replace(request, extent=extent_of(*extents) if extents else None)
+    calibration = fit_calibration(method.layout, found.rows, request, method.spread, found.examples)
+    return calibration.to(method.device)
+
+
+def repair_request(earlier: Calibration) -> Request:
+    """The options that `earlier` was fitted with. A law that is no longer fitted is named as its option."""
+    law = earlier.noise or GAUSSIAN
+    noise = next((option for option, kind in LAWS.items() if type(law) is kind), law.name)
+    return Request(noise, class_offsets=earlier.offsets is not None, earlier=earlier)
+
+
+def read_alone(network: BoundCall, task: str, loader: Any) -> Reader:
+    """A loader's rows where no Trainer runs, found in each batch as the fit found the validation rows."""
+    if not (loaders := as_loaders(loader)):
+        raise no_validation_error()
+    model, datamodule = network.model, network.needed("datamodule")
+    transfer = partial(transferred_alone, model, device=device_of(model), datamodule=datamodule)
+    return Reader("validation", loaders, transfer, Ranks()).using(Splitter(network, task).validation)
+
+
+def check_fingerprint(own: str, stored: str, source: str) -> None:
+    if own != stored:
+        raise GAPAError(
+            f"{source} is a calibration for other weights than this model's. Load the checkpoint that it "
+            "was fitted for into the model, or fit again."
+        )
+
+
+class Calibrated(ABC):
+    """A method with its calibration. What all three methods offer is written here, once."""
+
+    # Its files' entry in `VERSIONS`.
+    _format: ClassVar[str]
+
+    def recalibrate(self, loader: Any, *, class_offsets: bool | None = None) -> Self:
+        """Repair the error bars after drift, from newly labelled rows alone, in this process.
+
+        What was learnt from the training data stays, as does `novelty`. The noise law starts from the old
+        one, and moves as far as the rows ask. Conformal prediction uses a quarter of the new rows, and none
+        of the old.
+
+        Args:
+            loader: Batches like the validation loader's, of rows that the model was not trained on. About 200
+                rows serve, and 10 are the least.
+            class_offsets: Whether to fit an offset for each class, as when their rates have changed. By
+                default as in the first fit.
+
+        Returns:
+            A new object of this class around the same model. This one is unchanged.
+
+        Example:
+            >>> import torch
+            >>> import gapa_lightning as gl
+            >>> from gapa_lightning.datamodules import ToyDataModule
+            >>> data = ToyDataModule()
+            >>> model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+            >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+            >>> x = torch.rand(200, 1)
+            >>> drifted = model(x).detach() + 3 + 0.1 * torch.randn(200, 1)
+            >>> round(float(gapa.recalibrate([(x, drifted)])(x).bias.median()))
+            3
+        """
+        with torch.inference_mode(False):
+            method, request = self._method(), self._request()
+            if class_offsets is not None:
+                request = replace(request, class_offsets=class_offsets)
+            # A law that goes on from its own kind keeps its steps.
+            law = request.earlier and request.earlier.noise
+            steps = law.steps > 0 if isinstance(law, LAWS[request.noise]) else None
+            with method.running():
+                rows = self._rows(loader)
+            found = read_validation(method, rows, Ranks(), steps=steps, offsets=request.class_offsets)
+            if method.hashes is not None:
+                check_overlap(method.hashes.cpu(), found.hashes, repair=False)
+            return self._with(calibrate(method, found, request))
+
+    def save(self, path: StrPath) -> None:
+        """Write what was fitted, without a network's weights.
+
+        Args:
+            path: The file. An earlier one is replaced only once the new one is complete.
+        """
+        write_torch_file(path, stamp(self._format) | self._stored())
+
+    def _opened(self, path: StrPath) -> Self:
+        """The same model with the calibration in a file that `save` wrote."""
+        otherwise = f"is no calibration for {type(self).__name__}. Pass a file from this run's recalibrate."
+        return self._restored(upgraded(read_torch_file(path), self._format, str(path), otherwise), str(path))
+
+    @abstractmethod
+    def _method(self) -> Method:
+        """Ready to measure, on the model's device."""
+
+    @abstractmethod
+    def _request(self) -> Request:
+        """For the next calibration: the `repair_request` of the present one."""
+
+    @abstractmethod
+    def _rows(self, loader: Any) -> Iterable[Rows]:
+        """The user's labelled data, each row with its place."""
+
+    @abstractmethod
+    def _with(self, calibration: Calibration) -> Self:
+        """A new one that differs only in this."""
+
+    @abstractmethod
+    def _stored(self) -> dict[str, Any]:
+        """A file's content, without its stamp."""
+
+    @abstractmethod
+    def _restored(self, content: dict[str, Any], source: str) -> Self:
+        """A new one from what `_stored` gave. It refuses the content of another model."""

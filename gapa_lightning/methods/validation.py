@@ -1,0 +1,156 @@
+"""The pass over the validation data, which collects what a calibration is fitted on."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.core.binning import MANY_CLASSES, binned
+from gapa_lightning.core.layout import OutputLayout
+from gapa_lightning.core.measured import ValidationRows
+from gapa_lightning.core.ranks import Ranks
+from gapa_lightning.core.rows import Rows
+from gapa_lightning.core.sampling import NamedSample, sample_keys
+from gapa_lightning.errors import GAPAError
+from gapa_lightning.methods.method import Measured, Method, labelled_rows
+from gapa_lightning.methods.tally import Tally
+from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS, check_rows, checked_targets
+
+# Bounds on the samples, in rows and in values, which keep memory independent of the size of the data.
+VALIDATION_ROWS, VALIDATION_VALUES = 2**17, 2**22
+WHOLE_EXAMPLES, WHOLE_VALUES = 2**13, 2**22
+# Up to this many positions are steps, with noise of their own.
+MOST_STEPS = 4096
+# Any other field that both records have holds a number for each example, and is carried over as it is.
+CARRIED = sorted({f.name for f in fields(Rows)} & {f.name for f in fields(ValidationRows)} - {"target"})
+
+
+@dataclass(frozen=True)
+class Validation:
+    """A bounded sample of all ranks' labelled outputs, and the `Tally` of them all.
+
+    Attributes:
+        examples: As `fit_calibration` takes them.
+    """
+
+    rows: ValidationRows
+    examples: ValidationRows | None
+    hashes: Tensor
+    extent: Tensor | None
+
+
+def read_validation(
+    method: Method, batches: Iterable[Rows], ranks: Ranks, *, steps: bool | None = None, offsets: bool = False
+) -> Validation:
+    """Measure this rank's batches, and gather what the ranks found.
+
+    Args:
+        steps: Whether positions are steps. By default they are if every example has the same ones.
+        offsets: Whether classes get offsets, for which their logits cannot be binned.
+    """
+    layout = method.layout
+    # The scores of a method that regresses on one-hot targets are no logits, so bins would not fit them.
+    binning = layout.task.exclusive and layout.channels > MANY_CLASSES and method.own_noise is None
+
+    def collect() -> _Collected:
+        collected = _Collected(layout, binning and not offsets)
+        with method.running():
+            for batch in batches:
+                collected.add(batch, method.measure(batch.inputs))
+        collected.tally.reduced()
+        return collected
+
+    shares = ranks.gather(collect)
+    columns = NamedSample.columns([share.rows for share in shares if share.rows is not None])
+    check_rows(len(columns.get("raw", ())), MIN_VALIDATION_ROWS, "validation")
+    if not all(columns[name].isfinite().all() for name in ("raw", "distance") if name in columns):
+        raise GAPAError(
+            "The model's gradients or activations hold NaN or infinity on the validation data. Look for a "
+            "square root or a division at zero in forward, or choose later layers with layers=."
+        )
+    examples, shapes = None, {shape for share in shares for shape in share.shapes}
+    if len(shapes) == 1:
+        whole = NamedSample.columns([share.examples for share in shares if share.examples is not None])
+        shaped = {name: whole[name].view(-1, *min(shapes)) for name in ("output", "target", "raw")}
+        examples = _as_rows(whole | shaped)
+    if steps is None:
+        steps = examples is not None and not any(share.padded for share in shares)
+        steps = steps and 0 < int(columns["position"].max()) < MOST_STEPS
+    rows = replace(_as_rows(columns), own_noise=method.own_noise)
+    rows = rows if steps else replace(rows, position=None)
+    return Validation(rows, examples, *Tally.merged([share.tally for share in shares]))
+
+
+def _as_rows(columns: dict[str, Any]) -> ValidationRows:
+    return ValidationRows(**columns | {name: columns[name][:, 0] for name in CARRIED if name in columns})
+
+
+class _Collected:
+    """One rank's sample of rows and, for a regression along positions, of whole examples."""
+
+    def __init__(self, layout: OutputLayout, binning: bool) -> None:
+        self.layout, self.binning, self.tally, self.padded = layout, binning, Tally(layout), False
+        self.shapes: set[tuple[int, ...]] = set()
+        self.rows: NamedSample | None = None
+        self.examples: NamedSample | None = None
+
+    def add(self, batch: Rows, measured: Measured) -> None:
+        layout, output = self.layout, measured.output.detach()
+        target = checked_targets(output, layout, batch, "validation")
+        output = output.to(torch.promote_types(output.dtype, torch.float32))
+        entries = {"output": output, "target": target, "raw": measured.measurement.raw}
+        labelled = labelled_rows(layout, layout.arrange(target), measured.unpadded)
+        self.tally.add(target, measured.marks, measured.unpadded, labelled.any(1))
+        context = self._context(batch, measured)
+        columns = {name: layout.arrange(part) for name, part in entries.items()} | context
+        if measured.measurement.unpadded is not None:
+            columns["example_distance"] = measured.measurement.unpadded.nanmean(1)[:, None, None]
+        self._add_rows(_binned(columns) if self.binning else columns, labelled, batch.place)
+        if layout.positional and not layout.task.has_classes:
+            self.padded |= measured.unpadded is not None
+            entries["target"] = target.double().where(labelled[:, layout.positions(target)], math.nan)
+            self._add_examples(entries, context, labelled.any(1), batch.place)
+
+    def _context(self, batch: Rows, measured: Measured) -> dict[str, Tensor]:
+        """What all channels of a row share, each `(batch, positions or 1, width)`."""
+        measurement, device = measured.measurement, measured.output.device
+        carried = {name: getattr(batch, name) for name in CARRIED}
+        context = {name: part.to(device)[:, None, None] for name, part in carried.items() if part is not None}
+        if measurement.distance is not None:
+            context["distance"] = measurement.distance.view(len(measured.output), -1, 1)
+            if measurement.features is not None and not self.layout.task.has_classes:
+                context["features"] = measurement.features.reshape(*context["distance"].shape[:2], -1)
+        return context
+
+    def _add_rows(self, columns: dict[str, Tensor], labelled: Tensor, place: Tensor) -> None:
+        size = VALIDATION_VALUES // (columns["output"].shape[-1] * (1 + self.binning))
+        self.rows = self.rows or NamedSample(max(2048, min(VALIDATION_ROWS, size)))
+        columns = columns | {"position": torch.arange(labelled.shape[1], device=labelled.device)[:, None]}
+        expanded = {name: part.expand(*labelled.shape, -1) for name, part in columns.items()}
+        self.rows.add_named(sample_keys(place, labelled.shape[1], labelled), expanded)
+
+    def _add_examples(
+        self, entries: dict[str, Tensor], context: dict[str, Tensor], labelled: Tensor, place: Tensor
+    ) -> None:
+        self.shapes.add(tuple(entries["target"].shape[1:]))
+        flat = {name: part.flatten(1) for name, part in (entries | context).items()}
+        size = WHOLE_VALUES // (sum(part.shape[1] for part in flat.values()) // len(entries))
+        self.examples = self.examples or NamedSample(max(32, min(WHOLE_EXAMPLES, size)))
+        if len(self.shapes) == 1:
+            self.examples.add_named(sample_keys(place, 1, labelled), flat)
+
+
+def _binned(columns: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With bins of logits in place of very many classes, as `ValidationRows` describes."""
+    logits, classes = columns["output"], columns["target"]
+    means, counts = binned(logits.flatten(0, 1), classes.flatten(0, 1).clamp_min(0))
+    return columns | {
+        "output": means.view(*classes.shape[:2], -1),
+        "log_counts": counts.view(*classes.shape[:2], -1),
+        "classes": classes,
+        "target": classes.clamp_max(0),
+        "raw": columns["raw"].mean(-1, keepdim=True),
+    }
