@@ -15,14 +15,14 @@ from torchmetrics.utilities import dim_zero_cat
 from gapa_lightning.compat.torch import KeepsPrecision
 from gapa_lightning.core.conformal import check_level
 from gapa_lightning.core.prediction import ClassPrediction, Prediction, RegressionPrediction
-from gapa_lightning.core.targets import IGNORED, aligned
+from gapa_lightning.core.targets import aligned
 from gapa_lightning.errors import GAPAError, check_choice
 
 __all__ = ["CQM", "CRPS", "ECE", "NLL", "Accuracy", "Brier", "Coverage", "IntervalWidth", "UnfamiliarAUROC"]
 
 
 class _Mean(KeepsPrecision):
-    """The mean of `_values` over its first axis, summed in float64 and across ranks."""
+    """The mean of `_values` over the labelled targets, summed in float64 and across ranks."""
 
     full_state_update = False
     higher_is_better: bool | None = False
@@ -39,8 +39,7 @@ class _Mean(KeepsPrecision):
 
     def update(self, prediction: Prediction, target: Tensor) -> None:
         values = self._values(prediction, target).reshape(-1, *self.total.shape)
-        if isinstance(prediction, RegressionPrediction):
-            values = values[prediction._labelled(target).flatten()]
+        values = values[prediction._labelled(target).flatten()]
         self.total += values.sum(0, dtype=torch.float64)
         self.count += len(values)
 
@@ -66,11 +65,8 @@ class NLL(_Mean):
         1.919
     """
 
-    def _values(self, prediction: RegressionPrediction | ClassPrediction, target: Tensor) -> Tensor:
-        if isinstance(prediction, RegressionPrediction):
-            return -prediction.log_prob(target)
-        log_probs, labels = _labelled(prediction, target)
-        return -log_probs.gather(1, labels[:, None])
+    def _values(self, prediction: Any, target: Tensor) -> Tensor:
+        return -prediction.log_prob(target)
 
 
 class CRPS(_Mean):
@@ -209,7 +205,7 @@ class Accuracy(_Mean):
 
     def _values(self, prediction: ClassPrediction, target: Tensor) -> Tensor:
         labels, axis = prediction._labels(target), prediction._class_axis
-        return (prediction._chosen.unsqueeze(axis or -1) == labels)[labels != IGNORED]
+        return prediction._chosen.unsqueeze(axis or -1) == labels
 
 
 class Brier(_Mean):
@@ -234,7 +230,7 @@ class Brier(_Mean):
     """
 
     def _values(self, prediction: ClassPrediction, target: Tensor) -> Tensor:
-        log_probs, labels = _labelled(prediction, target)
+        log_probs, labels = _flattened(prediction, target)
         errors = (log_probs.exp() - torch.nn.functional.one_hot(labels, log_probs.shape[1])).square()
         return errors[:, 1] if prediction._class_axis is None else errors.sum(1)
 
@@ -265,7 +261,7 @@ class ECE(_Mean):
         super().__init__((15,), **kwargs)
 
     def _values(self, prediction: ClassPrediction, target: Tensor) -> Tensor:
-        log_probs, labels = _labelled(prediction, target)
+        log_probs, labels = _flattened(prediction, target)
         confidence, chosen = log_probs.exp().max(1)
         bins = len(self.total)
         inside = (confidence * bins).floor().clamp_max(bins - 1)[:, None] == torch.arange(bins).to(labels)
@@ -328,9 +324,13 @@ LOGGED: dict[str, type[Metric]] = {m.__name__.lower(): m for m in (NLL, CRPS, CQ
 LOGGED |= {"coverage90": Coverage, "width90": IntervalWidth}
 
 
-def _labelled(prediction: ClassPrediction, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Log probabilities `(labels, outcomes)` and the labels, without the ignored ones."""
-    axis = prediction._class_axis or -1
-    labels = prediction._labels(target).squeeze(axis)
-    known = labels != IGNORED
-    return prediction._log_probs.movedim(axis, -1)[known], labels[known]
+def metrics_for(prediction: Prediction) -> dict[str, Metric]:
+    """Whatever the prediction can be scored by. A name that ends in `_constant` is for its baseline."""
+    kinds = {name: LOGGED[name.removesuffix("_constant")] for name in prediction._metrics}
+    return {name: kind(sync_on_compute=False).to(prediction.mean.device) for name, kind in kinds.items()}
+
+
+def _flattened(prediction: ClassPrediction, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Log probabilities `(labels, outcomes)` and the labels. Ignored ones are 0 until `update` drops them."""
+    log_probs = prediction._log_probs.movedim(prediction._class_axis or -1, -1)
+    return log_probs.reshape(-1, log_probs.shape[-1]), prediction._labels(target).flatten().clamp_min(0)

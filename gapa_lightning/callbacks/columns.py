@@ -4,20 +4,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from gapa_lightning.core.prediction import ClassPrediction, Prediction, RegressionPrediction
+from gapa_lightning.core.prediction import Prediction
+from gapa_lightning.core.prediction.columns import class_column, number_columns
 from gapa_lightning.datamodules.tables.cells import as_text
 from gapa_lightning.datamodules.tables.datasets import OwnRows
 from gapa_lightning.datamodules.tables.options import name_key
 from gapa_lightning.errors import GAPAError
-
-Columns = dict[str, pa.Array]
 
 # A spreadsheet computes a cell that starts like this, unless it is a plain number.
 FORMULA = r"^[\s\p{Z}]*[-+=@＝＋－＠]|^[\t\r]"
@@ -38,19 +34,15 @@ def prediction_table(
     """The user's own columns, where the batch came from a table, and then ours."""
     classes = own.encoding.classes if own else None
     targets = [target.name for target in own.encoding.targets] if own else None
-    if isinstance(prediction, ClassPrediction):
-        columns = _class_columns(prediction, classes, level)
-    elif isinstance(prediction, RegressionPrediction):
-        lower, upper = prediction.interval(level, conformal)
-        columns = _spread(dict(mean=prediction.mean, std=prediction.std, lower=lower, upper=upper), targets)
+    if isinstance(prediction, Prediction):
+        arrays = prediction._columns(level, conformal, targets, classes)
+        if prediction._novelty is not None:
+            arrays |= number_columns({"novelty": prediction.novelty})
     elif classes:
-        assert isinstance(prediction, Tensor)
-        columns = {"class": _named(prediction.argmax(1), classes)}
+        arrays = class_column(prediction.argmax(1), classes)
     else:
-        assert isinstance(prediction, Tensor)
-        columns = _spread({"mean": prediction}, targets)
-    if isinstance(prediction, Prediction) and prediction._novelty is not None:
-        columns |= _spread({"novelty": prediction.novelty})
+        arrays = number_columns({"mean": prediction}, targets)
+    columns = {name: pa.array(v, pa.string() if v.dtype == object else None) for name, v in arrays.items()}
     if own is None:
         return pa.table(columns)
     columns = {name: column[: len(own.flags)] for name, column in columns.items()} | {"flags": own.flags}
@@ -59,43 +51,6 @@ def prediction_table(
         prefix += "predicted_"
     names = own.cells.column_names + [prefix + name for name in columns]
     return pa.table([*own.cells.columns, *columns.values()], names)
-
-
-def _spread(fields: dict[str, Tensor], names: list[str] | None = None) -> Columns:
-    """A column for each output of each field: `mean`, or `mean_0`, `mean_1`, or with the outputs' names."""
-    columns = {}
-    for field, values in fields.items():
-        values = torch.atleast_1d(values).detach()
-        if values.is_floating_point():
-            values = values.to(torch.promote_types(values.dtype, torch.float32))
-        parts = values.reshape(len(values), -1).T.contiguous().cpu().numpy()
-        for name, part in zip(names or range(len(parts)), parts, strict=True):
-            columns[field if len(parts) == 1 else f"{field}_{name}"] = pa.array(part)
-    return columns
-
-
-def _named(codes: Tensor, classes: list[str]) -> pa.Array:
-    return pa.array(classes).take(codes.cpu().numpy())
-
-
-def _class_columns(prediction: ClassPrediction, classes: list[str] | None, level: float) -> Columns:
-    chosen, axis = prediction._chosen, prediction._class_axis
-    columns = {"class": _named(chosen, classes)} if classes and axis else _spread({"class": chosen})
-    if prediction._temperature is None:
-        rank_zero_warn("Only the class is written. For probabilities and sets, fit with validation data.")
-        return columns
-    columns |= _spread({"probability": prediction.probs}, classes if axis else None)
-    try:
-        sets = prediction.prediction_set(level).movedim(axis or -1, -1).cpu().numpy()
-    except GAPAError as error:
-        rank_zero_warn(f"No prediction set is written. {error}")
-        return columns
-    names = np.array(classes or [str(number) for number in range(sets.shape[-1])], object)
-    places = sets.reshape(len(sets), -1, len(names)).swapaxes(0, 1)
-    for place, masks in enumerate(places):
-        name = "prediction_set" if len(places) == 1 else f"prediction_set_{place}"
-        columns[name] = pa.array([" | ".join(names[mask]) for mask in masks], pa.string())
-    return columns
 
 
 def for_spreadsheets(table: pa.Table) -> pa.Table:

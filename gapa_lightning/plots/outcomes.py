@@ -1,17 +1,11 @@
 """Predictions and their targets as one flat table, which is all that the checks of calibration need."""
 
-import math
-from contextlib import suppress
-
 import numpy as np
 import pandas as pd
-import torch
 from scipy.stats import beta
 from torch import Tensor
 
-from gapa_lightning.core.prediction import ClassPrediction, Prediction, RegressionPrediction
-from gapa_lightning.core.targets import IGNORED, aligned
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.core.prediction import Prediction
 
 LEVEL = 0.9
 LEVELS = (0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, LEVEL, 0.95, 0.99)
@@ -23,11 +17,7 @@ def outcomes(prediction: Prediction, target: Tensor) -> pd.DataFrame:
     `example` and `place` say which output it is. `needed` is the lowest level whose interval or set holds
     the target, and `covered` whether `LEVEL` is enough. `doubt` ranks the least certain first.
     """
-    if isinstance(prediction, RegressionPrediction):
-        columns = _regression(prediction, target)
-    else:
-        assert isinstance(prediction, ClassPrediction)
-        columns = _classes(prediction, target)
+    columns = prediction._outcomes(target, LEVEL, LEVELS)
     examples = len(target)
     places = columns["target"].numel() // examples
     table = pd.DataFrame({name: v.detach().cpu().double().flatten().numpy() for name, v in columns.items()})
@@ -36,45 +26,7 @@ def outcomes(prediction: Prediction, target: Tensor) -> pd.DataFrame:
         table["novelty"] = prediction.novelty.double().cpu().numpy()[table["example"]]
     if "needed" in table and ("reach" not in table or table["reach"].min() >= LEVEL):
         table["covered"] = table["needed"] <= LEVEL
-    if isinstance(prediction, RegressionPrediction):
-        return table[prediction._labelled(target).flatten().cpu().numpy()]
-    return table[table["target"] != IGNORED]
-
-
-def _regression(prediction: RegressionPrediction, target: Tensor) -> dict[str, Tensor]:
-    target = aligned(target, prediction.mean.shape)
-    lower, upper = prediction.interval(LEVEL)
-    columns = {"target": target, "mean": prediction.mean, "std": prediction.std, "doubt": prediction.std}
-    columns |= {"lower": lower, "upper": upper, "needed": prediction._needed(target)}
-    if prediction._bounds is not None:
-        columns["on_bound"] = prediction._bounds.side(target) != 0
-    if prediction._step is not None:
-        columns["step"] = prediction._step.expand_as(target)
-    if prediction._constant is not None:
-        columns["needed_constant"] = prediction.baseline._needed(target)
-    return columns
-
-
-def _classes(prediction: ClassPrediction, target: Tensor) -> dict[str, Tensor]:
-    axis = prediction._class_axis or -1
-    columns = {"target": prediction._labels(target).squeeze(axis), "chosen": prediction._chosen}
-    if prediction._temperature is None:
-        return columns
-    columns["confidence"] = prediction._log_probs.amax(axis).exp()
-    columns["doubt"] = 1 - columns["confidence"]
-    if prediction._constant is not None:
-        columns["confidence_constant"] = prediction.baseline._log_probs.amax(axis).exp()
-    scores = prediction._nonconformity(target)
-    # The first level that the reserved rows cannot support ends the loop.
-    with suppress(GAPAError):
-        for level in LEVELS:
-            inside = scores <= prediction._threshold(level)
-            needed = columns.get("needed", torch.full_like(scores, math.inf, dtype=torch.float64))
-            columns["needed"] = torch.where(inside, needed.clamp_max(level), needed)
-            columns["reach"] = torch.full_like(needed, level)
-            if level == LEVEL:
-                columns["set_size"] = prediction.prediction_set(level).sum(axis)
-    return columns
+    return table[prediction._labelled(target).flatten().cpu().numpy()]
 
 
 def share_bounds(hits: float, count: float, confidence: float = 0.95) -> tuple[float, float]:

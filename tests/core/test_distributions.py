@@ -15,6 +15,7 @@ from gapa_lightning.core.layout import OutputLayout
 from gapa_lightning.core.noise.law import Conditions
 from gapa_lightning.core.noise.learned import LearnedNoise
 from gapa_lightning.core.noise.mixture import GaussianMixture
+from gapa_lightning.core.predicting import predict
 
 MEAN = torch.tensor([[1.0, -3.0]]).double()
 
@@ -35,7 +36,7 @@ def spline(bias=0.0):
 def predicted(law, bounds=None):
     variance = torch.tensor([4.0, 0.01]).double()
     calibration = Calibration(variance, variance, 0 * variance, variance, None, law, bounds=bounds)
-    return calibration.predict(OutputLayout("regression", 2, [2], False), MEAN, Measurement(0 * MEAN))
+    return predict(calibration, OutputLayout("regression", 2, [2], False), MEAN, Measurement(0 * MEAN))
 
 
 @pytest.fixture(params=[mixture, spline, lambda: spline(0.3)], ids=["mixture", "spline", "biased"])

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gapa_lightning.core.conformal import Conformal
+from gapa_lightning.core.prediction.columns import Columns
 from gapa_lightning.core.prediction.deferred import Deferred, DeferredField, later
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.records import Record
@@ -117,9 +118,33 @@ class Prediction(Record, schema="prediction"):
             **{field.name: vars(self)[field.name] for field in dataclasses.fields(self)} | changes
         )
 
+    # Each kind of prediction defines these, and `log_prob`. Metrics, files and plots ask nothing else of it.
+
     def _nonconformity(self, y: Tensor) -> Tensor:
         """The conformal score: larger for a worse prediction."""
         raise NotImplementedError
+
+    def _labelled(self, y: Tensor) -> Tensor:
+        """Which targets count, shaped like `log_prob`."""
+        raise NotImplementedError
+
+    @property
+    def _metrics(self) -> list[str]:
+        """The names in `metrics.LOGGED` that score it. One that ends in `_constant` is for its `baseline`."""
+        raise NotImplementedError
+
+    def _columns(
+        self, level: float, conformal: bool, targets: list[str] | None, classes: list[str] | None
+    ) -> Columns:
+        """Those of a file of predictions. A table gives the names of its `targets` or `classes`."""
+        raise NotImplementedError
+
+    def _outcomes(self, y: Tensor, level: float, levels: Sequence[float]) -> dict[str, Tensor]:
+        """The columns of `plots.outcomes`, each shaped like `log_prob`. `levels` are those to be drawn."""
+        raise NotImplementedError
+
+    def _and_baseline(self, metrics: list[str]) -> list[str]:
+        return metrics if self._constant is None else [*metrics, *(f"{name}_constant" for name in metrics)]
 
     @staticmethod
     def _joined(parts: Sequence["Prediction"]) -> Any:

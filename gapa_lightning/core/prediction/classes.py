@@ -1,16 +1,21 @@
 """Calibrated class probabilities."""
 
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import field
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gapa_lightning.compat.lightning import rank_zero_warn
 from gapa_lightning.core.conformal import ClassScores
 from gapa_lightning.core.links import logits_behind
 from gapa_lightning.core.prediction.base import NEEDS_REPAIR, NEEDS_VALIDATION, Prediction
+from gapa_lightning.core.prediction.columns import Columns, class_column, number_columns
 from gapa_lightning.core.targets import IGNORED, class_labels
 from gapa_lightning.errors import GAPAError
 
@@ -96,6 +101,56 @@ class ClassPrediction(Prediction, schema="class prediction"):
 
     def _nonconformity(self, y: Tensor) -> Tensor:
         return -self.log_prob(y)
+
+    def _labelled(self, y: Tensor) -> Tensor:
+        return self._labels(y).squeeze(self._class_axis or -1) != IGNORED
+
+    @property
+    def _metrics(self) -> list[str]:
+        calibrated = [] if self._temperature is None else self._and_baseline(["nll", "brier", "ece"])
+        return ["accuracy", *calibrated]
+
+    def _columns(
+        self, level: float, conformal: bool, targets: list[str] | None, classes: list[str] | None
+    ) -> Columns:
+        chosen, axis = self._chosen, self._class_axis
+        columns = class_column(chosen, classes) if classes and axis else number_columns({"class": chosen})
+        if self._temperature is None:
+            rank_zero_warn("Only the class is written. For probabilities and sets, fit with validation data.")
+            return columns
+        columns |= number_columns({"probability": self.probs}, classes if axis else None)
+        try:
+            sets = self.prediction_set(level).movedim(axis or -1, -1).cpu().numpy()
+        except GAPAError as error:
+            rank_zero_warn(f"No prediction set is written. {error}")
+            return columns
+        names = np.array(classes or [str(number) for number in range(sets.shape[-1])], object)
+        places = sets.reshape(len(sets), -1, len(names)).swapaxes(0, 1)
+        for place, masks in enumerate(places):
+            name = "prediction_set" if len(places) == 1 else f"prediction_set_{place}"
+            columns[name] = np.array([" | ".join(names[mask]) for mask in masks], object)
+        return columns
+
+    def _outcomes(self, y: Tensor, level: float, levels: Sequence[float]) -> dict[str, Tensor]:
+        axis = self._class_axis or -1
+        columns = {"target": self._labels(y).squeeze(axis), "chosen": self._chosen}
+        if self._temperature is None:
+            return columns
+        columns["confidence"] = self._log_probs.amax(axis).exp()
+        columns["doubt"] = 1 - columns["confidence"]
+        if self._constant is not None:
+            columns["confidence_constant"] = self.baseline._log_probs.amax(axis).exp()
+        scores = self._nonconformity(y)
+        # The first level that the reserved rows cannot support ends the loop.
+        with suppress(GAPAError):
+            for each in levels:
+                inside = scores <= self._threshold(each)
+                needed = columns.get("needed", torch.full_like(scores, math.inf, dtype=torch.float64))
+                columns["needed"] = torch.where(inside, needed.clamp_max(each), needed)
+                columns["reach"] = torch.full_like(needed, each)
+                if each == level:
+                    columns["set_size"] = self.prediction_set(level).sum(axis)
+        return columns
 
     def _exported(self, level: float) -> dict[str, Tensor]:
         return super()._exported(level) | {"probs": self.probs}

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import field
 from typing import ClassVar
 
@@ -14,6 +15,7 @@ from gapa_lightning.core.copula import INDEPENDENT, Copula
 from gapa_lightning.core.noise.law import GAUSSIAN, Distribution, NoiseLaw, score_of_tail
 from gapa_lightning.core.noise.spline import KNOTS, Spline
 from gapa_lightning.core.prediction.base import NEEDS_REPAIR, Prediction
+from gapa_lightning.core.prediction.columns import Columns, number_columns
 from gapa_lightning.core.targets import IGNORED, aligned
 from gapa_lightning.errors import GAPAError
 
@@ -169,6 +171,29 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
         # A few draws at a time keep the spline's axis of knots from multiplying the memory.
         parts = scores.view(count, *self.mean.shape).split(max(1, 2**18 // max(1, self.mean.numel())))
         return self._cut(self._in_units(torch.cat([self._law.at(part) for part in parts])))
+
+    @property
+    def _metrics(self) -> list[str]:
+        return self._and_baseline(["nll", "crps", "cqm", "coverage90", "width90"])
+
+    def _columns(
+        self, level: float, conformal: bool, targets: list[str] | None, classes: list[str] | None
+    ) -> Columns:
+        lower, upper = self.interval(level, conformal)
+        return number_columns({"mean": self.mean, "std": self.std, "lower": lower, "upper": upper}, targets)
+
+    def _outcomes(self, y: Tensor, level: float, levels: Sequence[float]) -> dict[str, Tensor]:
+        y = aligned(y, self.mean.shape)
+        lower, upper = self.interval(level)
+        columns = {"target": y, "mean": self.mean, "std": self.std, "doubt": self.std}
+        columns |= {"lower": lower, "upper": upper, "needed": self._needed(y)}
+        if self._bounds is not None:
+            columns["on_bound"] = self._bounds.side(y) != 0
+        if self._step is not None:
+            columns["step"] = self._step.expand_as(y)
+        if self._constant is not None:
+            columns["needed_constant"] = self.baseline._needed(y)
+        return columns
 
     def _exported(self, level: float) -> dict[str, Tensor]:
         return super()._exported(level) | dict(zip(("lower", "upper"), self.interval(level), strict=True))

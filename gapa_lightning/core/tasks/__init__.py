@@ -1,4 +1,4 @@
-"""The tasks. Each knows its targets, its loss, how its weights θ are fitted, its prediction and metrics.
+"""The tasks. Each knows its targets, its loss, how its weights θ are fitted, and its prediction.
 
 A task turns the total `Σ θ·terms + offset` into a distribution: it is a regression's variance, and a
 classifier's squared temperature. Tensors are `(rows, channels)`, and `terms` is `(terms, rows, channels)`.
@@ -11,13 +11,12 @@ from torch import Tensor
 
 from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.core.targets import IGNORED, UNLABELLED_PIXEL, aligned, is_one_hot
-from gapa_lightning.core.tasks.base import Task
-from gapa_lightning.core.tasks.classes import Binary, Classification, class_axes
-from gapa_lightning.core.tasks.regression import Regression
+from gapa_lightning.core.tasks import regression  # noqa: F401
+from gapa_lightning.core.tasks.base import TASKS, Task
+from gapa_lightning.core.tasks.classes import class_axes
 from gapa_lightning.errors import GAPAError
 
 TaskName = Literal["regression", "classification", "binary"]
-TASKS: dict[str, Task] = {"regression": Regression(), "classification": Classification(), "binary": Binary()}
 
 
 def task_of(prediction: Prediction) -> Task:

@@ -1,21 +1,20 @@
 """What a task has to know."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gapa_lightning.core.bounds import BoundsOption
+from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.measured import ValidationRows
 from gapa_lightning.core.noise.law import Conditions
 from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.core.targets import IGNORED, aligned
 
-if TYPE_CHECKING:
-    from gapa_lightning.core.fitted import Calibration
-    from gapa_lightning.core.layout import OutputLayout
+# By the value of the option `task`, which is also the task's name in files.
+TASKS: dict[str, "Task"] = {}
 
 
 @dataclass(frozen=True)
@@ -32,16 +31,46 @@ class Request:
     bounds: BoundsOption = None
     class_offsets: bool = False
     extent: Tensor | None = None
-    earlier: "Calibration | None" = None
+    earlier: Calibration | None = None
     quiet: bool = False
 
 
-class Task(ABC):
-    prediction_type: type[Prediction]
-    # Whether targets are labels, and whether an example's outputs compete for one label.
-    has_classes = exclusive = False
-    # The names in `metrics.LOGGED` of the scores of its distribution.
+class OutputBatch(NamedTuple):
+    """What a task makes a prediction from.
+
+    Attributes:
+        seen: The model's output, and the total without its floor.
+        added: That total without its constant too.
+        floor: What the total gains far from the data.
+        positional, class_axis, link: As in `OutputLayout`.
+    """
+
+    seen: Conditions
+    added: Tensor
+    floor: Tensor | None
+    positional: bool
+    class_axis: int | None
+    link: str | None
+
+
+class Task:
+    """`class Counts(Task, name="counts")` makes `task="counts"` an option.
+
+    How its predictions are scored, written and checked is up to its `prediction_type`.
+    """
+
+    prediction_type: ClassVar[type[Prediction]]
     metrics: tuple[str, ...]
+    # Whether targets are labels. All channels then share one θ, and the output may be probabilities.
+    has_classes = False
+    # Whether an example's outputs compete for one label.
+    exclusive = False
+    # Whether a copula is fitted to the errors of an example's outputs.
+    correlated = False
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if name is not None:
+            TASKS[name] = cls()
 
     def channel_axis(self, output: Tensor, target: Tensor, last_layer: int | None) -> int | None:
         return last_layer
@@ -50,7 +79,7 @@ class Task(ABC):
         """Checked targets, with the axes of an output of this shape."""
         return aligned(target, shape)
 
-    def check_labels(self, target: Tensor, channels: int) -> None:  # noqa: B027
+    def check_labels(self, target: Tensor, channels: int) -> None:
         """What can be told from the targets alone."""
 
     def labelled(self, target: Tensor, positional: bool) -> Tensor:
@@ -62,17 +91,17 @@ class Task(ABC):
         """The variance that each output's distribution takes."""
         return variance
 
-    @abstractmethod
     def nll(self, output: Tensor, target: Tensor, total: Tensor, robust: bool = False) -> Tensor:
         """The loss that θ and the variational parameters are fitted by. `robust` suits heavy tails."""
+        raise NotImplementedError
 
-    @abstractmethod
     def fit_weights(self, rows: ValidationRows, terms: Tensor, offset: Tensor, robust: bool) -> Tensor:
         """θ, with one entry on its first axis for each term."""
+        raise NotImplementedError
 
-    @abstractmethod
     def skill(self, rows: ValidationRows) -> tuple[float, str]:
         """How much better the output is than a constant, from 0 (not at all) to 1, and the score in words."""
+        raise NotImplementedError
 
     def row_nll(self, rows: ValidationRows, total: Tensor, robust: bool) -> Tensor:
         return self.nll(rows.output.double(), rows.target, total, robust)
@@ -82,31 +111,23 @@ class Task(ABC):
         ones = torch.ones_like(self.pooled(rows.raw.double()))
         return self.fit_weights(rows, ones[None], 0 * ones, False)[0]
 
-    def check_request(self, request: Request, channels: int) -> None:  # noqa: B027
+    def check_request(self, request: Request, channels: int) -> None:
         """What can be told from the options alone."""
 
     def screened(self, rows: ValidationRows, *, warn: bool = False) -> ValidationRows:
         """Without the labels that would throw a fit off."""
         return rows
 
-    @abstractmethod
     def fit(
         self, rows: ValidationRows, terms: Tensor, offset: Tensor, request: Request
     ) -> tuple[Tensor, dict[str, Any]]:
         """θ, and the fields of the calibration that are this task's own."""
+        return self.fit_weights(rows, terms, offset, False), {}
 
     def from_reserved(self, prediction: Any, rows: ValidationRows, shape: list[int]) -> dict[str, Any]:
         """Further such fields, from the reserved rows. `shape` is that of the channels."""
         return {}
 
-    @abstractmethod
-    def predict(
-        self,
-        fitted: "Calibration",
-        layout: "OutputLayout",
-        seen: Conditions,
-        added: Tensor,
-        floor: Tensor | None,
-        **shared: Any,
-    ) -> Any:
-        """`added` is the total without its constant and its `floor`. `shared` is for every prediction."""
+    def predict(self, fitted: Calibration, batch: OutputBatch, **shared: Any) -> Any:
+        """A `prediction_type`. `shared` holds the fields that every prediction has."""
+        raise NotImplementedError

@@ -3,23 +3,19 @@
 import math
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gapa_lightning.core import skill, targets, weights
 from gapa_lightning.core.conformal import ClassScores
+from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.measured import ValidationRows
-from gapa_lightning.core.noise.law import Conditions
 from gapa_lightning.core.prediction import ClassPrediction
 from gapa_lightning.core.targets import IGNORED
-from gapa_lightning.core.tasks.base import Request, Task
+from gapa_lightning.core.tasks.base import OutputBatch, Request, Task
 from gapa_lightning.errors import GAPAError, GAPAWarning
-
-if TYPE_CHECKING:
-    from gapa_lightning.core.fitted import Calibration
-    from gapa_lightning.core.layout import OutputLayout
 
 # The probit rule: a logit of variance v is softened by √(1 + πv/8).
 PROBIT = math.pi / 8
@@ -27,10 +23,11 @@ PROBIT = math.pi / 8
 RATE_ERRORS, RATE_FACTOR = 4.5, 1.5
 
 
-class Binary(Task):
+class Binary(Task, name="binary"):
     """One logit for each label. Each is softened by its own variance, and all share θ."""
 
-    prediction_type, metrics = ClassPrediction, ("nll", "brier", "ece")
+    prediction_type = ClassPrediction
+    metrics = ("nll", "brier", "ece")
     has_classes = True
 
     def targets(self, target: Tensor, shape: torch.Size, class_axis: int | None) -> Tensor:
@@ -143,28 +140,16 @@ class Binary(Task):
         shape = shape if self.exclusive else [*shape, 2]
         return {"class_scores": ClassScores.from_scores(prediction._nonconformity(target), classes, shape)}
 
-    def predict(
-        self,
-        fitted: "Calibration",
-        layout: "OutputLayout",
-        seen: Conditions,
-        added: Tensor,
-        floor: Tensor | None,
-        **shared: Any,
-    ) -> Any:
-        added = added if floor is None else added + floor
-        temperature = (fitted.constant.to(added.dtype) + self.pooled(added, layout.class_axis)).sqrt()
-        shared |= {
-            "_constant": fitted.baseline.sqrt(),
-            "_class_axis": layout.class_axis,
-            "_link": layout.link,
-        }
+    def predict(self, fitted: Calibration, batch: OutputBatch, **shared: Any) -> Any:
+        added = batch.added if batch.floor is None else batch.added + batch.floor
+        temperature = (fitted.constant.to(added.dtype) + self.pooled(added, batch.class_axis)).sqrt()
+        shared |= {"_constant": fitted.baseline.sqrt(), "_class_axis": batch.class_axis, "_link": batch.link}
         shared |= {"_offsets": fitted.offsets, "_class_scores": fitted.class_scores}
         variance = added / PROBIT
-        return ClassPrediction(variance=variance, epistemic=variance, _temperature=temperature, **shared)
+        return ClassPrediction(batch.seen.mean, variance, variance, _temperature=temperature, **shared)
 
 
-class Classification(Binary):
+class Classification(Binary, name="classification"):
     """One class out of several. All logits are divided by one number, which keeps the winner."""
 
     exclusive = True

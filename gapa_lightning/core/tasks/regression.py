@@ -1,6 +1,6 @@
 """The task whose outputs are amounts."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,27 +8,25 @@ from torch import Tensor
 from gapa_lightning.compat.lightning import rank_zero_info
 from gapa_lightning.core import skill, weights
 from gapa_lightning.core.bounds import Bounds, given_bounds, settled_bounds
+from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.measured import ValidationRows
 from gapa_lightning.core.noise import LAWS
-from gapa_lightning.core.noise.law import Conditions
 from gapa_lightning.core.noise.spline import KNOTS, Spline, variance_of
 from gapa_lightning.core.prediction import RegressionPrediction
 from gapa_lightning.core.screening import without_wild
-from gapa_lightning.core.tasks.base import Request, Task
+from gapa_lightning.core.tasks.base import OutputBatch, Request, Task
 from gapa_lightning.errors import GAPAError
-
-if TYPE_CHECKING:
-    from gapa_lightning.core.fitted import Calibration
-    from gapa_lightning.core.layout import OutputLayout
 
 # A law that lies wholly beyond a bound keeps this share of its variance, so that `std` stays positive.
 LEAST_VARIANCE = 1e-6
 
 
-class Regression(Task):
+class Regression(Task, name="regression"):
     """Each output is an amount, with a variance and a noise law of its own."""
 
-    prediction_type, metrics = RegressionPrediction, ("nll", "crps", "cqm", "coverage90", "width90")
+    prediction_type = RegressionPrediction
+    metrics = ("nll", "crps", "cqm", "coverage90", "width90")
+    correlated = True
 
     def nll(self, output: Tensor, target: Tensor, total: Tensor, robust: bool = False) -> Tensor:
         loss = weights.student_nll if robust else weights.gaussian_nll
@@ -68,18 +66,11 @@ class Regression(Task):
         noise, factor = law.fit(rows, (theta[:, None] * terms).sum(0), censored, start)
         return theta * factor, {"noise": noise, "bounds": bounds}
 
-    def predict(
-        self,
-        fitted: "Calibration",
-        layout: "OutputLayout",
-        seen: Conditions,
-        added: Tensor,
-        floor: Tensor | None,
-        **shared: Any,
-    ) -> Any:
-        shared |= {"_constant": fitted.baseline, "_positional": layout.positional, "_step": seen.position}
+    def predict(self, fitted: Calibration, batch: OutputBatch, **shared: Any) -> Any:
+        seen, added, floor = batch.seen, batch.added, batch.floor
+        shared |= {"_constant": fitted.baseline, "_positional": batch.positional, "_step": seen.position}
         shared |= {"_bounds": fitted.bounds, "_copula": fitted.copula}
-        mean, variance = shared.pop("mean"), seen.total
+        mean, variance = seen.mean, seen.total
         given = None if fitted.noise is None else fitted.noise.given(seen)
         if given is not None:
             slopes, bias = given

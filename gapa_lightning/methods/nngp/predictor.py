@@ -9,6 +9,7 @@ from torch import Tensor
 from gapa_lightning.core.fitted import Measurement
 from gapa_lightning.core.fitting import fit_calibration
 from gapa_lightning.core.measured import ValidationRows
+from gapa_lightning.core.predicting import predict
 from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.sampling import scramble
@@ -61,7 +62,7 @@ class Predictor:
         if self.fitted.calibration is None:
             return plain
         layout, raw = self.fitted.scalers.layout, plain.epistemic
-        prediction = self.fitted.calibration.predict(layout, plain.mean, Measurement(raw, _distance(plain)))
+        prediction = predict(self.fitted.calibration, layout, plain.mean, Measurement(raw, _distance(plain)))
         # A class's score keeps the GP's own variance, since it is no logit.
         own: Any = {"variance": plain.variance, "epistemic": raw} if layout.task.has_classes else {}
         return dataclasses.replace(prediction, **own)

@@ -1,0 +1,70 @@
+"""From a method's raw variance, and its distance if it has one, to a calibrated prediction."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.core.fitted import Calibration, Measurement
+from gapa_lightning.core.layout import OutputLayout
+from gapa_lightning.core.noise.law import Conditions, NoiseLaw
+from gapa_lightning.core.prediction import AnyPrediction
+from gapa_lightning.core.tasks.base import OutputBatch
+from gapa_lightning.errors import GAPAWarning
+
+
+def predict(
+    calibration: Calibration,
+    layout: OutputLayout,
+    mean: Tensor,
+    measured: Measurement,
+    position: Tensor | None = None,
+) -> AnyPrediction:
+    """`mean` is the model's output. `position` gives each row's step, where the rows are positions."""
+    raw, distance, features, unpadded = measured
+    familiarity, noise, floor, unfamiliar = calibration.familiarity, calibration.noise, None, None
+    shared: dict[str, Any] = {"_conformal": calibration.conformal, "_axes": max(1, layout.ndim)}
+    constant, raw_weight, distance_weight, highest_floor = calibration.weights_as(raw.dtype)
+    added = raw_weight * raw
+    if familiarity is not None and distance is not None:
+        shape = [-1, *[1] * (mean.ndim - 1)] if mean.ndim else []
+        if unpadded is None or calibration.examples is None:
+            shared |= {"_novelty": familiarity.novelty(distance), "_distance": distance}
+        else:
+            whole, places = unpadded.nanmean(1), layout.positions(mean).shape
+            shape = [-1, *places][-mean.ndim :]
+            novelty = familiarity.novelty(unpadded).view(-1, *layout.without_channels(places))
+            shared |= {
+                "_novelty": calibration.examples.novelty(whole),
+                "_distance": whole,
+                "_position_novelty": novelty,
+            }
+        distance = distance.reshape(shape)
+        features = None if features is None else features.reshape(*distance.shape, features.shape[-1])
+        if familiarity.lengthscale:
+            added = added.addcmul(distance_weight, familiarity.variance(distance))
+            unfamiliar = familiarity.floor(distance)
+            floor = highest_floor * unfamiliar
+    elif features is not None:
+        features = features.view(-1, *[1] * (mean.ndim - 1), features.shape[-1])
+    if position is None and noise is not None and noise.steps:
+        position = _steps(noise, layout, mean)
+    seen = Conditions(mean, raw, added + constant, distance, unfamiliar, features, position)
+    batch = OutputBatch(seen, added, floor, layout.positional, layout.class_axis, layout.link)
+    return layout.task.predict(calibration, batch, **shared)
+
+
+def _steps(noise: NoiseLaw, layout: OutputLayout, mean: Tensor) -> Tensor:
+    """An output of another length goes on counting. An image of another size has no known pixels."""
+    position, steps = layout.positions(mean), noise.steps
+    if position.numel() != steps and sum(size != 1 for size in position.shape) > 1:
+        return torch.full_like(position, steps // 2)
+    if position.numel() > steps and noise.steps_differ:
+        warnings.warn(
+            f"The prediction has {position.numel()} steps and the validation examples had {steps}. "
+            "Later steps get the noise of the last of those. Fit again with examples of this length.",
+            GAPAWarning,
+            stacklevel=2,
+        )
+    return position
