@@ -31,3 +31,4 @@ def data_dir():
 def few_steps(monkeypatch):
     """Shortens the variational fits of tests that run both methods with the same options."""
     monkeypatch.setitem(gl.GAPAModule.__init__.__kwdefaults__, "steps", 40)
+    monkeypatch.setattr("gapa_lightning.modules.fit.STEPS", 40)

@@ -11,8 +11,9 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer, utilities
+from lightning.pytorch.core.mixins import hparams_mixin
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities import seed
+from lightning.pytorch.utilities import parsing, seed
 from lightning_utilities.core import rank_zero
 from torch import nn
 
@@ -165,11 +166,18 @@ def log_score(module: Any, name: str, value: float, prog_bar: bool) -> None:
 
 
 def save_hyperparameters(module: LightningModule, options: Any) -> None:
-    """For an `__init__` that takes `**options`. Lightning looks for each among the caller's variables."""
-    frame = sys._getframe(1)
-    # Code is never stored.
-    frame.f_locals.update({name: None if callable(v) else v for name, v in vars(options).items()})
-    module.save_hyperparameters(frame=frame)
+    """For an `__init__` whose signature spells out its `**options`. Lightning would look for each by name."""
+    # Under the command line, Lightning stores the parsed configuration.
+    values = hparams_mixin._given_hyperparameters.get()
+    if values is None:
+        caller: Any = sys._getframe(1)
+        signature = inspect.getargvalues(caller)
+        values = {name: signature.locals[name] for name in signature.args[1:]}
+        # Code is never stored.
+        values |= {name: None if callable(value) else value for name, value in vars(options).items()}
+        for of_subclass in parsing.collect_init_args(caller.f_back, [], True, (LightningModule,)):
+            values |= of_subclass
+    parsing.save_hyperparameters(module, given_hparams=values)
 
 
 def subcommand_parser(cli: Any, name: str) -> Any:

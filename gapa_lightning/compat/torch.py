@@ -1,17 +1,13 @@
 """torch's private names, and behaviour that differs between its versions."""
 
 import functools
-import sys
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch._C._autograd import CreationMeta, _set_creation_meta
 from torch.utils import _pytree
-from torch.utils.checkpoint import CheckpointFunction
 from torchmetrics import Metric
 
 pytree = _pytree
@@ -29,10 +25,6 @@ def module_names(model: nn.Module) -> dict[nn.Module, str]:
         module: name.replace("_orig_mod.", "").removesuffix("_orig_mod").rstrip(".")
         for name, module in model.named_modules()
     }
-
-
-def without_compilation() -> AbstractContextManager[Any]:
-    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()
 
 
 def write_count(tensor: Tensor) -> int:
@@ -67,37 +59,6 @@ def keep_writable(result: Any) -> None:
     """Autograd forbids writing to a view that was made without gradients, once they are on."""
     if isinstance(result, Tensor) and result._is_view() and not result.requires_grad:
         _set_creation_meta(result, CreationMeta.DEFAULT)
-
-
-@contextmanager
-def plain_checkpoints() -> Iterator[None]:
-    """Run checkpointed blocks plainly in this thread. Reentrant ones would be hidden from `autograd.grad`."""
-    thread, usual = threading.get_ident(), CheckpointFunction.apply
-    found = vars(CheckpointFunction).get("apply")
-
-    def apply(*args: Any, **kwargs: Any) -> Any:
-        # The arguments are the block, whether to preserve the random state, and the block's inputs.
-        return args[0](*args[2:]) if threading.get_ident() == thread else usual(*args, **kwargs)
-
-    CheckpointFunction.apply = apply  # type: ignore[method-assign]
-    try:
-        yield
-    finally:
-        if found is None:
-            del CheckpointFunction.apply
-        else:
-            CheckpointFunction.apply = found  # type: ignore[method-assign]
-
-
-@contextmanager
-def without_cudnn() -> Iterator[None]:
-    """`torch.backends.cudnn.flags` resets the other flags, and raises once `fp32_precision` has been set."""
-    enabled = torch._C._get_cudnn_enabled()
-    torch._C._set_cudnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_cudnn_enabled(enabled)
 
 
 def exact_matmul(first: Tensor, second: Tensor) -> Tensor:

@@ -1,10 +1,13 @@
 """`lightning.pytorch` and `pytorch_lightning` are two copies of one library, with different classes.
 
-The second is never imported here, since importing it changes how the first logs.
+A Trainer accepts only instances of its own package's classes. The second package is never imported here,
+since importing it changes how the first logs. Once the user has imported it, each new callback, module and
+DataModule of ours is an instance of a subclass that derives from both.
 """
 
+import functools
 import sys
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import lightning.pytorch as lightning
@@ -31,33 +34,52 @@ class _Hook:
         return (self.twin if is_twin else self.ours).__get__(instance, owner)
 
 
-def _adopt_twin(base: type) -> None:
-    """Once the user has imported the other package, derive `base` from its class as well."""
-    ours = base.__bases__[0]
-    twin = getattr(sys.modules.get(PACKAGES[1]), ours.__name__, None)
-    if twin is None or twin in base.__bases__:
-        return
-    base.__bases__ = (ours, twin)
+def written_class(value: object) -> type:
+    """`type(value)` as the source has it, and not the subclass made for both packages."""
+    return vars(type(value)).get("_written_class", type(value))
+
+
+class _Either:
+    def __new__(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        is_plain = PACKAGES[1] not in sys.modules or "_written_class" in vars(cls)
+        return super().__new__(cls if is_plain else _for_both_packages(cls))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A pickle names the written class, so it opens whichever packages are imported then."""
+        written, recipe = written_class(self), super().__reduce_ex__(protocol)
+        return (
+            recipe if written is type(self) else (methodcaller("__new__", written), (written,), *recipe[2:])
+        )
+
+
+class EitherCallback(_Either, lightning.Callback):
+    pass
+
+
+class EitherModule(_Either, lightning.LightningModule):
+    pass
+
+
+class EitherDataModule(_Either, lightning.LightningDataModule):
+    pass
+
+
+@functools.cache
+def _for_both_packages(written: type) -> Any:
+    base = next(base for base in written.__mro__ if _Either in base.__bases__)
+    names = {name: getattr(written, name) for name in ("__module__", "__qualname__", "__doc__")}
+    return type(written.__name__, (written, _with_twin(base)), names | {"_written_class": written})
+
+
+@functools.cache
+def _with_twin(base: type) -> type:
+    """One of the three bases above, together with the other package's class."""
+    ours = base.__bases__[1]
+    twin = getattr(sys.modules[PACKAGES[1]], ours.__name__)
+    hooks = {}
     for name in dir(ours):
-        hooks = getattr(ours, name, None), getattr(twin, name, None)
-        codes = {getattr(hook, "__code__", None) for hook in hooks}
-        if len(codes - {None}) == 2 and not name.startswith("_") and not hasattr(hooks[0], "__self__"):
-            setattr(base, name, _Hook(*hooks))
-
-
-class EitherCallback(lightning.Callback):
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        _adopt_twin(EitherCallback)
-        return super().__new__(cls)
-
-
-class EitherModule(lightning.LightningModule):
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        _adopt_twin(EitherModule)
-        return super().__new__(cls)
-
-
-class EitherDataModule(lightning.LightningDataModule):
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        _adopt_twin(EitherDataModule)
-        return super().__new__(cls)
+        pair = getattr(ours, name, None), getattr(twin, name, None)
+        codes = {getattr(hook, "__code__", None) for hook in pair}
+        if len(codes - {None}) == 2 and not name.startswith("_") and not hasattr(pair[0], "__self__"):
+            hooks[name] = _Hook(*pair)
+    return type(f"_{base.__name__}", (base, twin), hooks | {"__module__": __name__})

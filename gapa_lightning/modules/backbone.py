@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gapa_lightning.compat.lightning import training_data
+from gapa_lightning.compat.twins import written_class
 from gapa_lightning.errors import GAPAError, check_choice, check_positive
 from gapa_lightning.modules.best_epoch import BestEpoch
 from gapa_lightning.modules.folds import TrainingRows, fold_masks
@@ -119,7 +120,8 @@ class BackboneModule(ScoredModule):
         self.depth, self.schedule, self.steps = depth, schedule, steps
         self.weight_variance, self.bias_variance, self.class_loss = weight_variance, bias_variance, class_loss
         # A subclass may replace `forward` or the hooks on which the table recipe relies.
-        plain = type(self) is not BackboneModule or weight_variance is not None or bias_variance is not None
+        subclass = written_class(self) is not BackboneModule
+        plain = subclass or weight_variance is not None or bias_variance is not None
         self._follow(recipe or ("plain" if plain else "table"))
         self.network = nn.Sequential()
         for name in ("input_mean", "input_scale", "target_mean", "target_scale"):

@@ -1,32 +1,24 @@
 """Error bars for any trained `torch.nn.Module`, in one call."""
 
-import logging
 import sys
-import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal
 
 import torch
-from lightning.fabric.plugins.environments import LightningEnvironment
-from lightning.fabric.utilities.warnings import PossibleUserWarning
-from lightning.pytorch import Trainer
 from torch import nn
-from torch.utils.data import DataLoader
 
-from gapa_lightning.compat.lightning import info_logger, trainer_of, transferred_alone
+from gapa_lightning.compat.lightning import trainer_of, transferred_alone
 from gapa_lightning.core.ranks import Ranks
-from gapa_lightning.errors import GAPAError, check_choice, check_device
+from gapa_lightning.errors import GAPAError, check_choice, check_device, check_positive
 from gapa_lightning.methods.gapa.fitting import fit_free
 from gapa_lightning.methods.gapa.model import GAPA
-from gapa_lightning.methods.gapa.posterior import FittedGAPA
 from gapa_lightning.methods.gapa.setup import FitSetup
+from gapa_lightning.methods.gapa.training import STEPS, fit_variational
 from gapa_lightning.methods.options import GAPAOptions, takes
-from gapa_lightning.modules.gapa import GAPAModule
 from gapa_lightning.observe.inspection import no_validation_error
 from gapa_lightning.observe.loading.reader import Reader, as_loaders, check_rereadable, chosen_loaders
 from gapa_lightning.observe.tracing.borrowing import borrowed, device_of
+from gapa_lightning.observe.tracing.copying import frozen_copy
 
 
 @takes(GAPAOptions)
@@ -73,6 +65,7 @@ def fit(
     checked = GAPAOptions(**options)
     if steps is not None and method == "free":
         raise GAPAError('method="free" trains nothing. Leave out steps, or pass method="variational".')
+    check_positive(steps=steps)
     if not isinstance(model, nn.Module):
         raise GAPAError(f"The model is a {type(model).__name__}. Pass a trained torch.nn.Module.")
     check_device(device_of(model).type)
@@ -82,68 +75,22 @@ def fit(
     for name, loaders in data.items():
         for loader in loaders:
             check_rereadable(name, loader)
+    if method == "variational" and len(data["training"]) != 1:
+        raise GAPAError('method="variational" trains on one loader. Join the data sets with ConcatDataset.')
     with torch.inference_mode(False):
-        if method == "variational":
-            arguments = options if steps is None else options | {"steps": steps}
-            return GAPA(model, _train_module(model, data["training"], val_loader, arguments), checked.code)
-        train = _reader("training", data["training"], model)
-        val = _reader("validation", chosen_loaders(val_loader, checked.calibrate_on), model)
+        # Training differentiates through the network, and must leave no gradient on the user's weights.
+        network = model if method == "free" else frozen_copy(model)
+        train = _reader("training", data["training"], network)
+        val = _reader("validation", chosen_loaders(val_loader, checked.calibrate_on), network)
         # A LightningModule's batch hooks see it in eval mode.
-        with borrowed(model):
-            setup = FitSetup.study(model, val, checked, trainer_of(model), checked.code, train=train)
-            return GAPA(model, fit_free(setup, train), setup.network.code)
+        with borrowed(network):
+            setup = FitSetup.study(network, val, checked, trainer_of(model), checked.code, train=train)
+            if method == "free":
+                return GAPA(model, fit_free(setup, train), setup.network.code)
+            fitted = fit_variational(setup, train, data["training"][0], steps or STEPS)
+            return GAPA(model, fitted, setup.network.code)
 
 
 def _reader(name: str, loaders: list[Any], model: nn.Module) -> Reader:
     transfer = partial(transferred_alone, model, device=device_of(model))
     return Reader(name, loaders, transfer, Ranks(), progress=sys.stderr.isatty())
-
-
-def _train_module(model: nn.Module, train: list[Any], val: Any, arguments: Any) -> FittedGAPA:
-    module, device = GAPAModule(model, **arguments), device_of(model)
-    val = val if isinstance(val, Mapping) else _for_trainer(as_loaders(val))
-    with _quiet():
-        Trainer(
-            accelerator=device.type,
-            devices=1 if device.index is None else [device.index],
-            # One process of a cluster job must not take itself for a rank.
-            plugins=LightningEnvironment(),
-            max_epochs=-1,
-            # The module looks at the validation data by itself, so Lightning's own loop never has to.
-            check_val_every_n_epoch=sys.maxsize,
-            num_sanity_val_steps=0,
-            logger=False,
-            enable_checkpointing=False,
-            enable_model_summary=False,
-            enable_progress_bar=sys.stderr.isatty(),
-        ).fit(module, _for_trainer(train), val)
-    return module.gapa._fitted
-
-
-def _for_trainer(loaders: list[Any]) -> Any:
-    """Lightning would take a list of batches for a list of loaders."""
-    if isinstance(loaders[0], list | tuple):
-        return DataLoader(loaders[0], batch_size=None)  # type: ignore[arg-type]
-    return loaders[0] if len(loaders) == 1 else loaders
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Lightning's advice is about a Trainer that the caller never sees."""
-    parent, shared = logging.getLogger("lightning.pytorch"), info_logger()
-    levels = parent.level, shared.level
-
-    def is_ours(record: logging.LogRecord) -> bool:
-        return record.levelno >= logging.WARNING or record.getMessage().startswith("GAPA")
-
-    shared.setLevel(shared.getEffectiveLevel())
-    shared.addFilter(is_ours)
-    parent.setLevel(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PossibleUserWarning)
-            yield
-    finally:
-        shared.removeFilter(is_ours)
-        parent.setLevel(levels[0])
-        shared.setLevel(levels[1])

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gapa_lightning.compat.lightning import attach, follow_parameters, has_validation
 from gapa_lightning.compat.torch import MoveHooks
-from gapa_lightning.compat.twins import is_a
+from gapa_lightning.compat.twins import is_a, written_class
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.predictor import PredictorModule
@@ -104,7 +104,7 @@ class FrozenBackboneModule(MoveHooks, PredictorModule):
 
     def _state(self) -> dict[str, Any]:
         arguments = None
-        if type(self.backbone) is BackboneModule:
+        if written_class(self.backbone) is BackboneModule:
             arguments = {name: getattr(self.backbone, name) for name in _backbone_arguments()}
         return {"backbone": arguments, "fitted": self.fitted_state()}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 PROGRAM = """
-import logging, torch, pytorch_lightning as pl
+import pickle, torch, pytorch_lightning as pl
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.utilities import CombinedLoader
 from lightning_utilities.core import rank_zero
@@ -65,6 +65,15 @@ for module in (gl.BackboneModule(width=4), gl.NNGPModule(depth=1, weight_varianc
     run = pl.Trainer(**quiet)
     run.fit(module, ToyDataModule())
     assert run.test(module, ToyDataModule()) == trainer().test(module, ToyDataModule())
+backbone = gl.BackboneModule(width=4)
+pl.Trainer(**quiet).fit(backbone, ToyDataModule())
+run = pl.Trainer(**quiet)
+run.fit(module := gl.GAPAModule(backbone, steps=2), ToyDataModule())
+run.save_checkpoint("whole.ckpt")
+for again in (gl.GAPAModule.load_from_checkpoint("whole.ckpt"), pickle.loads(pickle.dumps(module))):
+    assert_same_prediction(again(x[:, :1]), module(x[:, :1]))
+    assert isinstance(again, pl.LightningModule) and again.backbone.recipe == "table"
+assert not issubclass(gl.GAPACallback, pl.Callback) and not issubclass(gl.GAPAModule, pl.LightningModule)
 try:
     gl.GAPACallback().setup(pl.Trainer(strategy=pl.strategies.ModelParallelStrategy(), **quiet), best, "fit")
 except gl.GAPAError as error:
@@ -78,3 +87,16 @@ def test_the_other_package_works_in_every_hook_strategy_check_and_data_module(mo
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     result = subprocess.run([sys.executable, "-c", PROGRAM], capture_output=True, text=True)
     assert "ModelParallelStrategy is not supported" in result.stdout, result.stderr[-3000:]
+
+
+def test_the_other_package_may_be_imported_second():
+    program = """
+import gapa_lightning as gl, pytorch_lightning as pl
+from gapa_lightning.datamodules import ToyDataModule
+callback = gl.GAPACallback(noise="gaussian")
+run = pl.Trainer(accelerator="cpu", callbacks=callback, max_epochs=1, enable_progress_bar=False)
+run.fit(gl.BackboneModule(width=4), ToyDataModule())
+print(callback.path.is_file())
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout.endswith("True\n"), result.stderr[-3000:]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.compat.torch import without_cudnn
+from gapa_lightning.compat.switches import without_cudnn
 from gapa_lightning.core.tasks import TASKS
 from gapa_lightning.errors import GAPAError
 

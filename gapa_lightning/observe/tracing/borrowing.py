@@ -1,37 +1,58 @@
 """Borrowing the user's model without changing it."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from gapa_lightning.compat.torch import module_names, without_compilation, write_counts
+from gapa_lightning.compat.switches import without_compilation
+from gapa_lightning.compat.torch import module_names, uncompiled, write_counts
 from gapa_lightning.errors import GAPAError
 
-# A model's mode and torch's compiler stance are shared by all threads, so threads take turns.
-_TURN = threading.RLock()
+# A model's `forward` may keep state, so the threads that use one model take turns.
+_TURNS: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
+# How many borrowers keep each module out of train mode. Separate models may share a layer.
+_HELD: Counter[nn.Module] = Counter()
+# It guards these two records, and is never held while a model runs.
+_RECORDS = threading.Lock()
 
 
 @contextmanager
 def borrowed(model: nn.Module, names: dict[nn.Module, str] | None = None) -> Iterator[dict[nn.Module, str]]:
     """Hold the model in eval mode, uncompiled and outside inference mode. Yields its modules' names."""
+    names = names or module_names(model)
+    with _RECORDS:
+        turn = _TURNS.setdefault(uncompiled(model), threading.RLock())
     with (
-        _TURN,
+        turn,
         torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
         torch.set_grad_enabled(False),
         without_compilation(),
+        _in_eval_mode(names),
     ):
-        names = names or module_names(model)
-        training = [module for module in names if module.training]
-        try:
-            for module in training:
-                module.training = False
-            yield names
-        finally:
-            for module in training:
-                module.training = True
+        yield names
+
+
+@contextmanager
+def _in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+    with _RECORDS:
+        held = [module for module in modules if module.training or module in _HELD]
+        _HELD.update(held)
+        for module in held:
+            module.training = False
+    try:
+        yield
+    finally:
+        with _RECORDS:
+            _HELD.subtract(held)
+            for module in held:
+                if _HELD[module] == 0:
+                    del _HELD[module]
+                    module.training = True
 
 
 def device_of(model: nn.Module) -> torch.device:

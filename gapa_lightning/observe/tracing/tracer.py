@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any
@@ -12,18 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from gapa_lightning.compat.torch import (
-    SET_GRAD_ENABLED,
-    function_name,
-    is_in_place,
-    is_view,
-    keep_writable,
-    plain_checkpoints,
-    without_cudnn,
-)
+from gapa_lightning.compat.reentrant import ReentrantBlocks
+from gapa_lightning.compat.switches import without_cudnn, without_fused_attention
+from gapa_lightning.compat.torch import SET_GRAD_ENABLED, function_name, is_in_place, is_view, keep_writable
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.observe.tracing.padding import MASKED_CALLS, packed_places
@@ -44,6 +37,7 @@ POINTWISE = {
 RECURRENT = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 FUSED = {F.glu: "glu"} | {getattr(torch, f"{name}_cell"): f"{name}_cell" for name in RECURRENT.values()}
 HEADS = {F.linear, F.conv1d, F.conv2d, F.conv3d}
+ATTENTION = {F.scaled_dot_product_attention, F.multi_head_attention_forward}
 ALWAYS_SITES = {*POINTWISE.values(), *FUSED.values()}
 ALWAYS_SITES |= {name + suffix for name in RECURRENT.values() for suffix in ("", " state")}
 
@@ -86,14 +80,14 @@ class Tracer(TorchFunctionMode):
         self.recording = False
         # The input and the weight of the latest linear layer that was recorded.
         self.head: tuple[Tensor, Tensor] | None = None
-        self.settings = ExitStack()
 
     def run(self, model: Callable[..., Any], inputs: Inputs) -> Any:
         # Autograd cannot save tensors that were made in inference mode.
         if any(tensor.is_inference() for tensor in inputs.tensors()):
             inputs = inputs.map(torch.clone)
+        self.blocks = ReentrantBlocks(after_block=self._resume_recording)
         try:
-            with plain_checkpoints(), torch.no_grad(), self.settings, self:
+            with torch.no_grad(), closing(self.blocks), self:
                 result = model(*inputs.args, **inputs.kwargs)
         finally:
             # Weights that autocast cached without gradients must not reach the user's next training step.
@@ -108,10 +102,16 @@ class Tracer(TorchFunctionMode):
         return result
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if self.recording and not torch.is_grad_enabled() and func is not SET_GRAD_ENABLED:
-            # A no_grad block in the model would hide part of the Jacobian.
+        if func is not SET_GRAD_ENABLED:
+            self._resume_recording()
+        return self.blocks.keep_graph(self._call(func, args, kwargs or {}))
+
+    def _resume_recording(self) -> None:
+        """A no_grad block in the model would hide part of the Jacobian."""
+        if self.recording and not torch.is_grad_enabled():
             torch.set_grad_enabled(True)
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
         if (name := POINTWISE.get(func) or self._occasional_name(func)) is not None:
             key = self._next_key(name, self._caller())
             if not self.wants(key):
@@ -119,7 +119,11 @@ class Tracer(TorchFunctionMode):
             return self._pointwise(key, func, args, kwargs)
         if func in RECURRENT:
             return self._recurrent(func, args, kwargs)
-        result = func(*args, **kwargs)
+        if func in ATTENTION and self.twice and self.recording:
+            with without_fused_attention():
+                result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
         if func in HEADS:
             self.head = args[:2] if self.recording and len(args) > 1 else None
         elif func in FUSED:
@@ -181,7 +185,8 @@ class Tracer(TorchFunctionMode):
     def _record(self, key: SiteKey, pre: Tensor, post: Tensor) -> Tensor:
         edge: GradientEdge | Tensor | None = None
         if self.differentiates(key) and post.is_floating_point():
-            self._start_recording()
+            self.recording = True
+            self._resume_recording()
             if not post.requires_grad and self.is_overwritten(key):
                 # A leaf cannot be written to, and the model may go on using this very tensor.
                 post.add_(post.new_zeros((), requires_grad=True))
@@ -192,19 +197,11 @@ class Tracer(TorchFunctionMode):
     def _record_result(self, key: SiteKey, result: Tensor) -> Tensor:
         return self._record(key, self._kept(key, result), result) if self.wants(key) else result
 
-    def _start_recording(self) -> None:
-        torch.set_grad_enabled(True)
-        if self.twice and not self.recording:
-            self.settings.enter_context(sdpa_kernel(SDPBackend.MATH))
-        self.recording = True
-
     def _recurrent(self, func: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Tensor, ...]:
         """The output sequence and the final hidden state are a site each: a model may read either."""
         caller = self._caller()
-        with ExitStack() as settings:
-            if self.recording and not args[0].is_cpu:
-                # cuDNN has no backward pass for a recurrent layer in eval mode.
-                settings.enter_context(without_cudnn())
+        # cuDNN has no backward pass for a recurrent layer in eval mode.
+        with without_cudnn() if self.recording and not args[0].is_cpu else nullcontext():
             sequence, final, *rest = func(*args, **kwargs)
         # With batch_first the sequence is a view, whose place in the graph a later write would bypass.
         sequence = sequence.clone() if is_view(sequence) else sequence
