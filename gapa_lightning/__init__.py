@@ -2,6 +2,8 @@
 
 import importlib
 
+# It must run before anything else imports Lightning.
+from gapa_lightning import compat  # noqa: F401
 from gapa_lightning.callbacks.gapa import GAPACallback
 from gapa_lightning.core.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.errors import GAPAError, GAPAWarning
