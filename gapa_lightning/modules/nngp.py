@@ -1,27 +1,28 @@
 """The NNGP as a LightningModule."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from gapa_lightning.compat.lightning import callbacks_of, has_validation
+from gapa_lightning.compat.lightning import callbacks_of, has_validation, trainer_of
 from gapa_lightning.compat.twins import EitherCallback
 from gapa_lightning.core.bounds import BoundsOption, plain_bounds
 from gapa_lightning.core.noise import LawName
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.methods.nngp.base_kernel import NetworkKernel
 from gapa_lightning.methods.nngp.conv_kernel import ConvNNGPKernel
-from gapa_lightning.methods.nngp.fitted import restored
 from gapa_lightning.methods.nngp.kernel import NNGPKernel
+from gapa_lightning.methods.nngp.measuring import in_order, read_pair
 from gapa_lightning.methods.nngp.memory import budget, check_memory
 from gapa_lightning.methods.nngp.model import NNGP
 from gapa_lightning.methods.nngp.relevance import describe
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.modules.trainer_data import check_strategy, ranks_of, training_reader, validation_reader
 from gapa_lightning.observe.loading.reader import Reader
+from gapa_lightning.observe.tracing.call import BoundCall, UserCode
 
 # No machine factorises this many rows, so the check of memory ends an endless stream before this does.
 STREAM_BATCHES = 10**9
@@ -72,6 +73,8 @@ class NNGPModule(PredictorModule):
         torch.Size([5, 1])
     """
 
+    kind = "nngp"
+
     def __init__(
         self,
         *,
@@ -103,7 +106,7 @@ class NNGPModule(PredictorModule):
         layers: dict[str, Any] = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
         layers["pool_size"] = pool_size
         if image_shape is not None:
-            kernel: NNGPKernel = ConvNNGPKernel(image_shape, pooling=pooling, **layers, **given)
+            kernel: NetworkKernel = ConvNNGPKernel(image_shape, pooling=pooling, **layers, **given)
             choose = [name for name in choose if name != "depth"]
         elif pooling or any(value is not None for value in layers.values()):
             raise GAPAError(f"{', '.join(layers)} and pooling are for images. Also pass image_shape.")
@@ -124,7 +127,13 @@ class NNGPModule(PredictorModule):
         self.save_hyperparameters(ignore=["activation"] if callable(activation) else None)
 
     def forward(self, x: Tensor) -> AnyPrediction:
-        return self.nngp.to(self.device)(x)
+        return self._calibrated(x)
+
+    def recalibrate(self, loader: Any, *, class_offsets: bool | None = None) -> Self:
+        """As `NNGP.recalibrate`, for a loader or a pair `(x, y)`. It returns a new module."""
+        # The GP knows nothing of the hooks by which this module or its DataModule changes batches.
+        code = UserCode(datamodule=getattr(trainer_of(self), "datamodule", None))
+        return super().recalibrate(read_pair(loader, BoundCall(self, code=code)), class_offsets=class_offsets)
 
     def setup(self, stage: str) -> None:
         check_strategy(self.trainer)
@@ -169,8 +178,9 @@ class NNGPModule(PredictorModule):
         ranks = ranks_of(self.trainer)
         free = budget(ranks, self.device)
 
-        def own() -> list[tuple[Tensor, Tensor, Tensor]]:
-            batches, rows = [], 0
+        def own() -> list[tuple[Tensor, ...]]:
+            batches: list[tuple[Tensor, ...]] = []
+            rows = 0
             planned = sum(source.size or 0 for source in reader.sources)
             for batch in reader.using(self._splitter.validation):
                 (x,) = batch.inputs.tensors()
@@ -182,25 +192,21 @@ class NNGPModule(PredictorModule):
                     check_memory(least, x.shape[1:].numel(), ranks.size, free, about="at least ")
             return batches
 
-        batches = [batch for share in ranks.gather(own) for batch in share]
-        if not batches:
-            raise GAPAError(f"The {reader.name} loader yields no batches. Give it data.")
-        places, x, y = (torch.cat(parts) for parts in zip(*batches, strict=True))
-        order = places.argsort()
-        return x[order].to(self.device), y[order].to(self.device)
+        x, y = in_order([batch for share in ranks.gather(own) for batch in share], reader.name)
+        return x.to(self.device), y.to(self.device)
 
-    # The fitted GP travels in the state dict: to checkpoints, and to the parent process after ddp_spawn.
+    @property
+    def _calibrated(self) -> NNGP:
+        return self.nngp.to(self.device)
 
-    def get_extra_state(self) -> dict[str, Any]:
-        return self.nngp._state()
+    def _adopt(self, calibrated: NNGP) -> None:
+        self.nngp = calibrated
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.nngp._restore(state, "This checkpoint")
+    def _state(self) -> dict[str, Any]:
+        return {"fitted": None} if self.nngp._predictor is None else self.nngp._stored()
 
-    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        # Another module's checkpoint gets our message rather than torch's list of keys.
-        restored(state_dict.get("_extra_state"), "This checkpoint")
-        return super().load_state_dict(state_dict, *args, **kwargs)
+    def _restore(self, state: dict[str, Any]) -> None:
+        self.nngp._restore(state)
 
 
 class _Lockstep(EitherCallback):

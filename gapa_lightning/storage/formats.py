@@ -7,7 +7,7 @@ import torch
 
 from gapa_lightning.errors import GAPAError
 
-VERSIONS = {"calibration": 3, "gapa": 3, "laplace": 4, "nngp": 2, "backbone": 2, "table": 2, "config": 2}
+VERSIONS = {"calibration": 3, "gapa": 3, "laplace": 4, "nngp": 3, "backbone": 2, "table": 2, "config": 2}
 # By the name of one of our classes: the arguments that make it do what it did when configs were at version 1.
 CONFIG_V1_ARGUMENTS: dict[str, dict[str, Any]] = {
     "BackboneModule": {"recipe": "plain"},

@@ -66,10 +66,8 @@ SCHEMAS = {
     "stored vectors": Schema("embedding centre vectors spread"),
     "embedding": Schema("origin basis gains angular"),
     # The NNGP.
-    "nngp": Schema("settings scalers inputs solution calibration"),
-    "settings": Schema(
-        "depth activation weight_variance bias_variance ntk table fingerprint", added=_absent("convolutions")
-    ),
+    "nngp": Schema("settings scalers inputs solution calibration", added=_absent("hashes extent")),
+    "settings": Schema("depth activation weight_variance bias_variance ntk table fingerprint kernel options"),
     "convolutions": Schema("image_shape kernel_size stride padding pool_size pooling"),
     "scalers": Schema(
         "by_row input_mean input_scale target_mean target_scale target_shape classes",

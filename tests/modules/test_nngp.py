@@ -175,7 +175,7 @@ def test_too_many_rows_are_refused_after_one_batch():
 def test_an_unfitted_module_and_a_foreign_checkpoint_are_named():
     with pytest.raises(gl.GAPAError, match="not fitted"):
         trainer().test(gl.NNGPModule(), loader(*data(5, 1)))
-    with pytest.raises(gl.GAPAError, match="does not hold an NNGP"):
+    with pytest.raises(gl.GAPAError, match="was not written by NNGPModule"):
         gl.NNGPModule().load_state_dict(gl.BackboneModule().state_dict())
 
 

@@ -33,6 +33,16 @@ def test_a_saved_gp_of_version_1():
     assert_as_stored({"probs": p.probs, "variance": p.variance, "novelty": p.novelty}, "gp")
 
 
+@pytest.mark.parametrize("name", ["nngp_conv_v2.pt", "nngp_conv_v2.pickle", "nngp_conv_v3.pt"])
+def test_a_convolutional_gp(name):
+    path = FORMATS / name
+    gp = torch.load(path, weights_only=False) if path.suffix == ".pickle" else gl.NNGP.load(path)
+    p = gp(torch.linspace(-1, 2, 18).view(2, 3, 3))
+    expected = json.loads((FORMATS / "nngp_conv.json").read_text())
+    assert torch.cat([p.mean, *p.interval(0.9)]).tolist() == pytest.approx(expected, rel=1e-7)
+    assert gp.kernel.options()["kernel_size"] == [2, 2]
+
+
 def test_a_newer_version_and_another_kind_of_file_are_refused():
     content = torch.load(FORMATS / "nngp_v1.pt", weights_only=True)
     content["gapa_lightning"]["version"] += 99

@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.methods.nngp.base_kernel import NetworkKernel
 from gapa_lightning.methods.nngp.convolution import ConvNetwork, Convolutions
-from gapa_lightning.methods.nngp.kernel import NNGPKernel
+from gapa_lightning.methods.nngp.gram import ConvGram, Gram
 from gapa_lightning.methods.nngp.table import Function
 
 # Chosen on MNIST's validation images by `benchmarks.nngp_conv --tune`, like the variances' defaults.
 KERNEL_SIZE, STRIDE, PADDING, POOL_SIZE = (7, 3, 3), (3, 1), ("valid", "same"), 2
 
 
-class ConvNNGPKernel(NNGPKernel):
+class ConvNNGPKernel(NetworkKernel, name="convolutional"):
     """The covariance of the output of a convolutional network with infinitely many random channels.
 
     It is a gpytorch kernel on flat rows, `images.flatten(1)`: `(n, channels × height × width)` and `(m, ...)`
@@ -50,6 +51,8 @@ class ConvNNGPKernel(NNGPKernel):
         >>> gl.NNGP(kernel, progress=False).fit(images, labels).mean(images[:5]).shape
         torch.Size([5, 2])
     """
+
+    for_images = fixed_depth = True
 
     def __init__(
         self,
@@ -101,17 +104,22 @@ class ConvNNGPKernel(NNGPKernel):
     def _network(self, weight: Tensor | float, bias: Tensor | float) -> ConvNetwork:
         return ConvNetwork(self.depth, self.activation, weight, bias, self.ntk, self.convolutions)
 
-    def _whole(self, x1: Tensor, x2: Tensor, weight: Tensor, bias: Tensor, diag: bool) -> Tensor:
-        network = self._network(weight, bias)
+    def evaluate(self, network: Any, x1: Tensor, x2: Tensor) -> Tensor:
         # The maps put their positions first, so the batch axes of all must already line up.
+        weight = torch.as_tensor(network.weight_variance)
         batch = torch.broadcast_shapes(x1.shape[:-2], x2.shape[:-2], weight.shape[:-2])
         x1, x2 = (x.expand(*batch, -1, -1) for x in (x1, x2))
-        first, second, patches1, patches2 = network.own(x1), network.own(x2), *map(network.patches, (x1, x2))
-        if diag:
-            return network.matching(patches1[..., None, :], patches2[..., None, :], first, second)
-        return network.covariance(
-            network.products(patches1, patches2), first[..., None], second[..., None, :]
-        )
+        products = network.products(network.patches(x1), network.patches(x2))
+        return network.covariance(products, network.own(x1)[..., None], network.own(x2)[..., None, :])
+
+    def gram(self, x: Tensor, **values: Any) -> Gram:
+        return ConvGram(self.network(**values), x)
+
+    def options(self) -> dict[str, Any]:
+        return self.convolutions.state()
+
+    def check_shape(self, shape: Sequence[int]) -> None:
+        self.convolutions.check(shape)
 
 
 def _is_list(given: object) -> bool:

@@ -142,12 +142,8 @@ class ConvNetwork(Network):
             squares = self.activation.values(*self._paired(covariance, std, std, layer, pooling=False))
             covariance = variance = self._linear(self._mixed(squares, layer, pooling=False))
         alone = Diagonal(torch.cat(stds)[..., 0], variance[..., 0])
-        return Diagonal(alone.stds, self.matching(patches, patches, alone, alone))
-
-    def matching(self, patches1: Tensor, patches2: Tensor, first: Diagonal, second: Diagonal) -> Tensor:
-        """The kernel between each image and the one in its place, from patches `(..., 1, values)`."""
-        products = self.products(patches1, patches2)[..., 0]
-        return self.covariance(products, first[..., None], second[..., None])[..., 0]
+        value = self.covariance(self.products(patches, patches)[..., 0], alone[..., None], alone[..., None])
+        return Diagonal(alone.stds, value[..., 0])
 
     def covariance(self, products: Tensor, first: Diagonal, second: Diagonal) -> Tensor:
         """The kernel from a map of `products`, against whose last axes both diagonals broadcast."""

@@ -1,7 +1,7 @@
 """The stored form of a fitted NNGP. It grows with the rows, not with their square: the factor is left out."""
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -9,13 +9,12 @@ from torch import Tensor
 
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.methods.nngp.activations import find_activation
-from gapa_lightning.methods.nngp.convolution import ConvNetwork, Convolutions
+from gapa_lightning.methods.nngp.base_kernel import KERNELS, NetworkKernel
 from gapa_lightning.methods.nngp.network import Network
 from gapa_lightning.methods.nngp.posterior import Solution
 from gapa_lightning.methods.nngp.scaling import Scalers
 from gapa_lightning.methods.nngp.table import Function
-from gapa_lightning.storage.formats import nngp_with_shared_calibration, stamp, upgraded
+from gapa_lightning.storage.formats import nngp_with_shared_calibration
 from gapa_lightning.storage.records import Record
 
 
@@ -29,25 +28,48 @@ class Settings(Record, schema="settings"):
     ntk: bool
     table: bool
     fingerprint: list[float]
-    convolutions: Convolutions | None = None
+    # Its name in `KERNELS`, and the arguments that are its own.
+    kernel: str
+    options: dict[str, Any]
 
     @classmethod
-    def of(cls, network: Network, table: bool) -> "Settings":
+    def of(cls, kernel: NetworkKernel, network: Network) -> Self:
+        """`network` has the values that were chosen."""
         variances = float(network.weight_variance), float(network.bias_variance)
-        activation, fingerprint = network.activation, _fingerprint(network.activation.function)
-        shapes = network.convolutions if isinstance(network, ConvNetwork) else None
-        return cls(network.depth, activation.name, *variances, network.ntk, table, fingerprint, shapes)
+        shared = network.depth, network.activation.name, *variances, network.ntk, kernel.table
+        return cls(*shared, _fingerprint(network.activation.function), kernel.name, kernel.options())
 
-    def network(self, function: Function) -> Network:
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return super().from_state(_with_named_kernel(state))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(_with_named_kernel(state))
+
+    @property
+    def variances(self) -> dict[str, float]:
+        """To the last digit. A kernel keeps their logarithms."""
+        return {"weight_variance": self.weight_variance, "bias_variance": self.bias_variance}
+
+    def build(self, function: Function) -> NetworkKernel:
         """`function` is used only where the activation has no name."""
-        found = find_activation(self.activation or function, self.table)
-        if not np.allclose(_fingerprint(found.function), self.fingerprint):
+        if self.kernel not in KERNELS:
+            raise GAPAError(f"This GP has the unknown kernel {self.kernel!r}. Import its class first.")
+        shared: dict[str, Any] = {"depth": self.depth, "ntk": self.ntk, "table": self.table, **self.variances}
+        kernel = KERNELS[self.kernel](activation=self.activation or function, **shared, **self.options)
+        if not np.allclose(_fingerprint(kernel.activation.function), self.fingerprint):
             raise GAPAError(
                 "This GP was fitted with an activation of your own, and code is never stored. Pass the same "
                 "function again as activation= when you load it."
             )
-        values = self.depth, found, self.weight_variance, self.bias_variance, self.ntk
-        return Network(*values) if self.convolutions is None else ConvNetwork(*values, self.convolutions)
+        return kernel
+
+
+def _with_named_kernel(state: dict[str, Any]) -> dict[str, Any]:
+    """Up to version 2, a convolutional kernel was known by its `convolutions`: in a pickle, a record."""
+    old = state.get("convolutions")
+    options = old.state() if isinstance(old, Record) else old
+    return {"kernel": "convolutional" if options else "dense", "options": options or {}} | state
 
 
 def _fingerprint(function: Function) -> list[float]:
@@ -55,13 +77,15 @@ def _fingerprint(function: Function) -> list[float]:
 
 
 class Fitted(Record, schema="nngp"):
-    """`inputs` are the training rows as they were given."""
+    """`inputs` are the training rows as they were given. `hashes` and `extent` are as in `Method`."""
 
     settings: Settings
     scalers: Scalers
     inputs: Tensor
     solution: Solution
     calibration: Calibration | None = None
+    hashes: Tensor | None = None
+    extent: Tensor | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if isinstance(old := state["calibration"], PickledCalibration):
@@ -73,12 +97,3 @@ class Fitted(Record, schema="nngp"):
 
 class PickledCalibration(SimpleNamespace):
     """What a release's pickle of an NNGP holds in place of a `Calibration`."""
-
-
-def stored(fitted: Fitted | None) -> dict[str, Any]:
-    return stamp("nngp") | {"fitted": None if fitted is None else fitted.state()}
-
-
-def restored(content: Any, source: str) -> Fitted | None:
-    content = upgraded(content, "nngp", source, "does not hold an NNGP. Use the class that wrote it.")
-    return None if content["fitted"] is None else Fitted.from_state(content["fitted"])

@@ -1,10 +1,13 @@
-"""Large kernel matrices without gradients, tile by tile."""
+"""Large kernel matrices without gradients, tile by tile.
+
+`down` is a slice of a matrix's rows, `across` one of its columns, and a tile is `matrix[down, across]`.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -45,7 +48,7 @@ class PreparedRows:
 
 
 class Gram(ABC):
-    """The kernel between the rows `x` and any others. `gram_of` makes one."""
+    """The kernel between the rows `x` and any others. A kernel's `gram` makes one."""
 
     def __init__(self, network: Network, x: Tensor) -> None:
         self.network = network
@@ -62,6 +65,27 @@ class Gram(ABC):
 
         With `lower`, `first` is the end of `second`, and entries above the diagonal may be any finite number.
         """
+
+
+class TiledGram(Gram):
+    """Any kernel, from its `evaluate` alone."""
+
+    def __init__(self, network: Network, x: Tensor, evaluate: Callable[..., Tensor]) -> None:
+        self.evaluate = partial(evaluate, network)
+        super().__init__(network, x)
+
+    def prepare(self, x: Tensor) -> PreparedRows:
+        value = torch.cat([self.evaluate(part, part).diagonal() for part in x.split(CPU_TILE[0])])
+        return PreparedRows(x, Diagonal(x.new_empty(0, len(x)), value), False)
+
+    def __call__(
+        self, first: PreparedRows, second: PreparedRows, lower: bool = False, advance: Advance = _silent
+    ) -> Tensor:
+        matrix = first.x.new_zeros(len(first), len(second))
+        for down, across in _tiles(matrix, lower):
+            matrix[down, across] = self.evaluate(first.x[down], second.x[across])
+        advance(matrix.numel())
+        return matrix
 
 
 class DenseGram(Gram):
@@ -87,24 +111,23 @@ class DenseGram(Gram):
     def __call__(
         self, first: PreparedRows, second: PreparedRows, lower: bool = False, advance: Advance = _silent
     ) -> Tensor:
-        matrix = torch.mm(
-            first.x / first.x.shape[1], second.x.T, out=_empty(len(first), len(second), first.x)
-        )
-        height, width = CPU_TILE if matrix.is_cpu else GPU_TILE
-        for down in cuts(len(first), height):
-            for across in cuts(len(second) - (len(first) - down.stop if lower else 0), width):
-                tile = matrix[down, across]
-                if first.on_sphere and second.on_sphere:
-                    tile.copy_(self.angle_table(tile))
-                else:
-                    diagonals = first.diagonal[..., down, None], second.diagonal[..., None, across]
-                    tile.copy_(self.network.covariance(tile, *diagonals))
+        matrix = _empty(len(first), len(second), first.x)
+        torch.mm(first.x / first.x.shape[1], second.x.T, out=matrix)
+        for down, across in _tiles(matrix, lower):
+            tile = matrix[down, across]
+            if first.on_sphere and second.on_sphere:
+                tile.copy_(self.angle_table(tile))
+            else:
+                tile.copy_(self.network.covariance(tile, *_diagonals(first, second, down, across)))
         advance(matrix.numel())
         return matrix
 
 
 class ConvGram(Gram):
-    """Windows take many times an image's memory, so they are cut out for a few images at a time."""
+    """Images are compared by their patches, which take many times an image's memory.
+
+    So only one block of rows has its patches at a time, and the columns pass by it in narrow strips.
+    """
 
     network: ConvNetwork
 
@@ -117,27 +140,45 @@ class ConvGram(Gram):
         self, first: PreparedRows, second: PreparedRows, lower: bool = False, advance: Advance = _silent
     ) -> Tensor:
         network, matrix = self.network, first.x.new_zeros(len(first), len(second))
-        side = math.isqrt(network.pairs_at_once(matrix))
-        # A whole number of vector registers.
-        width = side if side < 8 else 8 * round(side / 8)
-        for block in cuts(len(first), side * TILES_IN_BLOCK):
-            tiles = [(down, network.patches(first.x[down])) for down in cuts(block.stop, side, block.start)]
-            for across in cuts(len(second), width):
-                # Row `i` of `first` meets the diagonal in column `i + len(second) - len(first)`.
-                top = across.start + len(first) - len(second) if lower else 0
-                others = network.patches(second.x[across]) if top < block.stop else None
-                for down, patches in tiles:
-                    if others is not None and top < down.stop:
-                        diagonals = first.diagonal[..., down, None], second.diagonal[..., None, across]
-                        matrix[down, across] = network.covariance(
-                            network.products(patches, others), *diagonals
-                        )
+        height, width = self._tile_shape(matrix)
+        for block in cuts(len(first), height * TILES_IN_BLOCK):
+            rows = [(down, network.patches(first.x[down])) for down in cuts(block.stop, height, block.start)]
+            needed = _columns_needed(matrix, block, lower)
+            for across in cuts(needed, width):
+                column_patches = network.patches(second.x[across])
+                for down, row_patches in rows:
+                    if across.start < _columns_needed(matrix, down, lower):
+                        products = network.products(row_patches, column_patches)
+                        diagonals = _diagonals(first, second, down, across)
+                        matrix[down, across] = network.covariance(products, *diagonals)
                 advance(matrix[block, across].numel())
+            advance(matrix[block, needed:].numel())
         return matrix
 
+    def _tile_shape(self, matrix: Tensor) -> tuple[int, int]:
+        """Nearly square, and a whole number of vector registers wide."""
+        side = math.isqrt(self.network.pairs_at_once(matrix))
+        return side, side if side < 8 else 8 * round(side / 8)
 
-def gram_of(network: Network, x: Tensor) -> Gram:
-    return ConvGram(network, x) if isinstance(network, ConvNetwork) else DenseGram(network, x)
+
+def _tiles(matrix: Tensor, lower: bool) -> Iterator[tuple[slice, slice]]:
+    height, width = CPU_TILE if matrix.is_cpu else GPU_TILE
+    for down in cuts(len(matrix), height):
+        for across in cuts(_columns_needed(matrix, down, lower), width):
+            yield down, across
+
+
+def _columns_needed(matrix: Tensor, down: slice, lower: bool) -> int:
+    """All or, with `lower`, those up to the diagonal, which ends in the matrix's bottom right corner."""
+    rows, columns = matrix.shape
+    return columns - (rows - down.stop) if lower else columns
+
+
+def _diagonals(
+    first: PreparedRows, second: PreparedRows, down: slice, across: slice
+) -> tuple[Diagonal, Diagonal]:
+    """Those of a tile's rows and of its columns, shaped to broadcast against it."""
+    return first.diagonal[..., down, None], second.diagonal[..., None, across]
 
 
 def _empty(rows: int, columns: int, like: Tensor) -> Tensor:

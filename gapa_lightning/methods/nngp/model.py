@@ -1,45 +1,54 @@
 """The exact GP of an infinitely wide network."""
 
+import copy
 import dataclasses
 import math
 import warnings
 from collections.abc import Collection
-from typing import Any, Literal, Self, cast, get_args
+from typing import Any, Literal, Self, get_args
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gapa_lightning.core.bounds import BoundsOption, extent_of, plain_bounds
+from gapa_lightning.core.bounds import BoundsOption, plain_bounds
 from gapa_lightning.core.conformal import is_reserved
+from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.noise import LAWS, LawName
-from gapa_lightning.core.overlap import check_overlap, row_hashes, smallest
+from gapa_lightning.core.overlap import STORED_HASHES, check_overlap
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.core.ranks import Ranks, digest
+from gapa_lightning.core.rows import Inputs, Rows
 from gapa_lightning.core.tasks.base import Request
 from gapa_lightning.errors import GAPAError, GAPAWarning, check_choice, check_device
-from gapa_lightning.methods.nngp.conv_kernel import ConvNNGPKernel
-from gapa_lightning.methods.nngp.fitted import Fitted, Settings, restored, stored
-from gapa_lightning.methods.nngp.gram import gram_of
+from gapa_lightning.methods.nngp.base_kernel import NetworkKernel
+from gapa_lightning.methods.nngp.fitted import Fitted, Settings
 from gapa_lightning.methods.nngp.kernel import NNGPKernel
+from gapa_lightning.methods.nngp.measuring import NNGPMethod, as_rows, read_pair, tallied
 from gapa_lightning.methods.nngp.memory import budget, check_memory
 from gapa_lightning.methods.nngp.posterior import solve
 from gapa_lightning.methods.nngp.predictor import Predictor
 from gapa_lightning.methods.nngp.progress import announce
 from gapa_lightning.methods.nngp.repeats import identify
-from gapa_lightning.methods.nngp.scaling import Mode, Scalers, finite_pair
-from gapa_lightning.methods.nngp.scoring import Pair, Problem
-from gapa_lightning.methods.nngp.selection import LADDERS, Choice, select, with_values
+from gapa_lightning.methods.nngp.scaling import Mode, Pair, Scalers, finite_pair
+from gapa_lightning.methods.nngp.scoring import Problem
+from gapa_lightning.methods.nngp.selection import LADDERS, Choice, select
 from gapa_lightning.methods.nngp.table import Function
+from gapa_lightning.methods.pipeline import Calibrated, calibrate, check_fingerprint, repair_request
+from gapa_lightning.methods.validation import read_validation
 from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS
-from gapa_lightning.storage.files import StrPath, atomic_write, read_torch_file
+from gapa_lightning.storage.files import StrPath, read_torch_file
+from gapa_lightning.storage.formats import upgraded
 
 
-class NNGP:
+class NNGP(Calibrated):
     """The exact GP of an infinitely wide network, without Lightning, for regression and classes.
 
     It works in float64, on the device of the training inputs. After `fit`, calling it on `(batch, ...)` gives
     a `Prediction` shaped like the targets, or `(batch, classes)`.
+
+    `recalibrate` takes a loader or a pair `(x, y)`. A file from `save` holds the training inputs, but not the
+    Cholesky factor.
 
     Args:
         kernel: An `NNGPKernel` or a `ConvNNGPKernel`, which is never changed. By default a ReLU kernel
@@ -74,13 +83,14 @@ class NNGP:
         True
     """
 
+    _format = "nngp"
     # For a pickle of an earlier release.
     bounds: BoundsOption = None
     class_offsets = False
 
     def __init__(
         self,
-        kernel: NNGPKernel | None = None,
+        kernel: NetworkKernel | None = None,
         *,
         noise_variance: float | None = None,
         choose: Collection[str] | None = None,
@@ -92,7 +102,7 @@ class NNGP:
         sharded: bool = False,
         progress: bool = True,
     ) -> None:
-        if kernel is not None and (not isinstance(kernel, NNGPKernel) or kernel.batch_shape):
+        if kernel is not None and (not isinstance(kernel, NetworkKernel) or kernel.batch_shape):
             raise GAPAError("NNGP takes one NNGPKernel with no batch shape. For others use an ExactGP.")
         if kernel is not None and kernel.active_dims is not None:
             raise GAPAError("NNGP uses every column. Select them before fitting, not with active_dims.")
@@ -106,8 +116,8 @@ class NNGP:
                 raise GAPAError(
                     f"choose contains the unknown hyperparameter {name!r}. Choose from {', '.join(LADDERS)}."
                 )
-        if isinstance(kernel, ConvNNGPKernel) and "depth" in self.choose:
-            raise GAPAError("A ConvNNGPKernel's layers fix its depth. Leave 'depth' out of choose.")
+        if kernel is not None and kernel.fixed_depth and "depth" in self.choose:
+            raise GAPAError(f"A {type(kernel).__name__}'s layers fix its depth. Leave 'depth' out of choose.")
         check_choice("criterion", criterion, ("likelihood", "validation"))
         check_choice("noise", noise, list(LAWS))
         check_choice("scaling", scaling, get_args(Mode))
@@ -133,40 +143,40 @@ class NNGP:
         ranks, self._predictor = self._ranks(), None
         x, y, validation = self._agreed(ranks, x, y, validation)
         check_memory(len(x), x.shape[1:].numel(), ranks.size, budget(ranks, x.device))
-        scalers, request = self._scalers(x, y), Request(self.noise, self.bounds, self.class_offsets)
+        scalers, request = self._scalers(x, y), self._first_request
         scalers.layout.task.check_request(request, scalers.layout.channels)
         if self.progress and ranks.rank == 0:
-            announce(self._kernel.network(), scalers.inputs(x), ranks.size)
+            announce(self._kernel, scalers.inputs(x), ranks.size)
         choice, identities = ranks.from_first(lambda: self._chosen(scalers, x, y, validation))
         scalers = dataclasses.replace(scalers, input_weights=choice.weights).to(x.device)
         own, given = torch.arange(len(x)), (x, y)
         if (copies := identities[: len(x)] != own).any():
             x, y = x[own[~copies]], y[own[~copies]]
-        targets, noise = scalers.targets(y), choice.noise
-        gram = gram_of(with_values(self._kernel.network(), choice.values), scalers.inputs(x))
-        solution, factor = solve(gram, targets, noise, ranks, self.progress)
-        fitted = Fitted(Settings.of(gram.network, self._kernel.table), scalers, x.clone(), solution)
-        predictor = Predictor(fitted, gram.network, gram, factor)
+        targets, (hashes, extent) = scalers.targets(y), tallied(scalers, x, y)
+        gram = self._kernel.gram(scalers.inputs(x), **choice.values)
+        solution, factor = solve(gram, targets, choice.noise, ranks, self.progress)
+        settings = Settings.of(self._kernel, gram.network)
+        fitted = Fitted(settings, scalers, x.clone(), solution, None, hashes[:STORED_HASHES].clone(), extent)
+        predictor = Predictor(fitted, settings.build(self._kernel.activation.function), gram, factor)
         if validation is not None:
-            hashes = torch.cat(
-                [row_hashes(torch.cat(scalers.pair(*rows), 1)) for rows in (given, validation)]
-            )
-            check_overlap(smallest([hashes[own[~copies]]]), hashes[identities[len(own) :]], repair=False)
-            if scalers.classes is None and self.bounds is None:
-                request = dataclasses.replace(request, extent=extent_of(y.reshape(len(y), -1)))
-            predictor.calibrate(*validation, request, ranks, self.progress)
+            method = NNGPMethod(predictor, ranks, self.progress, same_rows=True)
+            found = read_validation(method, as_rows(*validation), Ranks(), offsets=self.class_offsets)
+            originals = _originals(given, validation, identities) if scalers.classes is None else None
+            seen = found.hashes if originals is None else tallied(scalers, *originals)[0]
+            check_overlap(hashes, seen, repair=False)
+            calibration = calibrate(method, found, request)
+            predictor = predictor.holding(dataclasses.replace(fitted, calibration=calibration))
         if ranks.rank == 0:
             _report_doubts(fitted, targets, validation is not None and self.noise != "gaussian")
         self._predictor = predictor
         return self
 
     def _scalers(self, x: Tensor, y: Tensor) -> Scalers:
-        images = isinstance(self._kernel, ConvNNGPKernel)
-        if isinstance(self._kernel, ConvNNGPKernel):
-            self._kernel.convolutions.check(x.shape[1:])
+        self._kernel.check_shape(x.shape[1:])
         if self.scaling != "auto":
             return Scalers.measure(x, y, self.scaling)
-        return Scalers.measure(x, y, "rows" if images or sum(n > 1 for n in x.shape[1:]) > 1 else "columns")
+        images = self._kernel.for_images or sum(size > 1 for size in x.shape[1:]) > 1
+        return Scalers.measure(x, y, "rows" if images else "columns")
 
     def _chosen(
         self, scalers: Scalers, x: Tensor, y: Tensor, validation: Pair | None
@@ -181,7 +191,7 @@ class NNGP:
         problem = Problem(rows[0], judge, scalers.classes is not None, self._noise_variance)
         table = self.scaling == "auto" and not scalers.by_row and len(scalers.input_mean) > 1
         weigh = table and {"weight_variance", "bias_variance"} <= set(self.choose)
-        choice = select(self._kernel.network(), self.choose, problem, weigh)
+        choice = select(self._kernel, self.choose, problem, weigh)
         identities = torch.arange(sum(len(inputs) for inputs, _ in rows))
         # Classes agree by chance, and a noise variance that is given is the user's word on what the rows are.
         if scalers.classes is None and self._noise_variance is None:
@@ -217,7 +227,7 @@ class NNGP:
 
     def __call__(self, x: Any) -> AnyPrediction:
         """A `RegressionPrediction`, or a `ClassPrediction` whose mean holds the classes' scores."""
-        return cast(AnyPrediction, self._fitted.predict(x, self._ranks(), self.progress))
+        return self._method().predict(self._fitted.fitted.calibration, Inputs((x,)))
 
     def mean(self, x: Any) -> Tensor:
         """The prediction's mean alone, for inputs `(batch, ...)`. It is much quicker than a full call."""
@@ -228,13 +238,9 @@ class NNGP:
         return self._fitted.serve(self._ranks(), self.progress)
 
     @property
-    def kernel(self) -> NNGPKernel:
+    def kernel(self) -> NetworkKernel:
         """A copy of the kernel that was fitted, with the values that were chosen."""
-        options = self._fitted.fitted.settings.state()
-        del options["fingerprint"]
-        options["activation"] = options["activation"] or self._fitted.network.activation.function
-        shapes = options.pop("convolutions")
-        return NNGPKernel(**options) if shapes is None else ConvNNGPKernel(**options, **shapes)
+        return self._fitted.fitted.settings.build(self._fitted.kernel.activation.function)
 
     @property
     def noise_variance(self) -> float:
@@ -264,27 +270,54 @@ class NNGP:
         self._predictor = self._fitted.to(device)
         return self
 
-    def save(self, path: StrPath) -> None:
-        """Write the fitted GP to `path`. The file holds the training inputs, but not the Cholesky factor."""
-        with atomic_write(path) as scratch, scratch.open("wb") as stream:
-            torch.save(stored(self._fitted.fitted), stream)
-
     @classmethod
     def load(cls, path: StrPath, *, activation: Function | None = None) -> Self:
         """Read a saved GP or an `NNGPModule` checkpoint. An `activation` of your own must be passed again."""
         content, gp = read_torch_file(path), cls(NNGPKernel(activation=activation or "relu"))
         if "state_dict" in content:
             content = content["state_dict"].get("_extra_state")
-        gp._restore(content, str(path))
+        otherwise = "does not hold an NNGP. Use the class that wrote it."
+        gp._restore(upgraded(content, cls._format, str(path), otherwise))
         gp._kernel, gp._noise_variance, gp.choose = gp.kernel, gp.noise_variance, []
         return gp
 
-    def _state(self) -> dict[str, Any]:
-        return stored(None if self._predictor is None else self._predictor.fitted)
+    def _method(self) -> NNGPMethod:
+        return NNGPMethod(self._fitted, self._ranks(), self.progress)
 
-    def _restore(self, content: Any, source: str) -> None:
-        fitted, activation = restored(content, source), self._kernel.activation.function
-        self._predictor = None if fitted is None else Predictor(fitted, fitted.settings.network(activation))
+    @property
+    def _first_request(self) -> Request:
+        return Request(self.noise, self.bounds, self.class_offsets)
+
+    def _request(self) -> Request:
+        earlier = self._fitted.fitted.calibration
+        return self._first_request if earlier is None else repair_request(earlier)
+
+    def _rows(self, loader: Any) -> list[Rows]:
+        pair = finite_pair(*read_pair(loader), "validation", MIN_VALIDATION_ROWS)
+        return as_rows(*(part.to(self._fitted.fitted.inputs.device) for part in pair))
+
+    def _with(self, calibration: Calibration | None) -> Self:
+        gp = copy.copy(self)
+        gp._predictor = self._fitted.holding(
+            dataclasses.replace(self._fitted.fitted, calibration=calibration)
+        )
+        return gp
+
+    def _stored(self) -> dict[str, Any]:
+        return {"fitted": self._fitted.fitted.state()}
+
+    def _restored(self, content: dict[str, Any], source: str) -> Self:
+        own = self._fitted.fitted
+        other = Fitted.from_state(content["fitted"]).to(own.inputs.device)
+        check_fingerprint(digest([own.solution.weights]), digest([other.solution.weights]), source)
+        return self._with(other.calibration)
+
+    def _restore(self, content: dict[str, Any]) -> None:
+        """A module's checkpoint from before its fit holds None."""
+        self._predictor = None
+        if content["fitted"] is not None:
+            fitted = Fitted.from_state(content["fitted"])
+            self._predictor = Predictor(fitted, fitted.settings.build(self._kernel.activation.function))
 
     @property
     def _fitted(self) -> Predictor:
@@ -296,6 +329,16 @@ class NNGP:
         if self.sharded and not dist.is_initialized():
             raise GAPAError("sharded=True needs a process group. Call torch.distributed.init_process_group.")
         return Ranks(dist.get_rank(), dist.get_world_size()) if self.sharded else Ranks()
+
+
+def _originals(training: Pair, validation: Pair, identities: Tensor) -> Pair:
+    """A regression's validation rows, with each near copy replaced by its original, to share its hash."""
+    x, y = (
+        torch.cat([part.reshape(len(part), -1) for part in parts])
+        for parts in zip(training, validation, strict=True)
+    )
+    rows = identities[len(training[0]) :]
+    return x[rows], y[rows]
 
 
 def _report_doubts(fitted: Fitted, targets: Tensor, rescaled: bool) -> None:

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from gapa_lightning.methods.nngp.base_kernel import NetworkKernel
 from gapa_lightning.methods.nngp.costs import needed_bytes, work_of_ranks
-from gapa_lightning.methods.nngp.gram import gram_of
 from gapa_lightning.methods.nngp.memory import GIB
-from gapa_lightning.methods.nngp.network import Network
 
 DELAY_SECONDS = 5
 # Below this many rows a fully connected kernel is quick enough to need no estimate.
@@ -35,11 +34,12 @@ def progress_bar(doing: str, total: float, shown: bool) -> tqdm:
     )
 
 
-def announce(network: Network, x: Tensor, ranks: int) -> None:
+def announce(kernel: NetworkKernel, x: Tensor, ranks: int) -> None:
     """Print a fit's memory and time, from a small trial."""
-    if network.cost == 1 and len(x) < MANY_ROWS:
+    cost = kernel.network().cost
+    if cost == 1 and len(x) < MANY_ROWS:
         return
-    gram = gram_of(network, x[: min(TRIAL_ROWS, max(2, int((TRIAL_WORK / network.cost) ** 0.5)))])
+    gram = kernel.gram(x[: min(TRIAL_ROWS, max(2, int((TRIAL_WORK / cost) ** 0.5)))])
     entry = _seconds(lambda: gram(gram.rows, gram.rows)) / len(gram.rows) ** 2
     square = x.new_ones(TRIAL_ROWS, TRIAL_ROWS)
     flop = _seconds(lambda: square @ square) / (2 * TRIAL_ROWS**3)

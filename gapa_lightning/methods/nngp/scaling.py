@@ -13,6 +13,7 @@ from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.records import Record
 
 Mode = Literal["auto", "columns", "rows", "none"]
+Pair = tuple[Tensor, Tensor]
 
 
 class Scalers(Record, schema="scalers"):
@@ -80,7 +81,7 @@ class Scalers(Record, schema="scalers"):
         y = aligned(y, (len(y), *self.target_shape)).reshape(len(y), -1)
         return (y.double() - self.target_mean) / self.target_scale
 
-    def pair(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def pair(self, x: Tensor, y: Tensor) -> Pair:
         return self.inputs(x), self.targets(y)
 
     def mean(self, mean: Tensor) -> Tensor:
@@ -120,7 +121,7 @@ def finite_rows(values: Any, what: str, gaps: bool = False) -> Tensor:
     return values.detach()
 
 
-def finite_pair(x: Any, y: Any, what: str, fewest: int) -> tuple[Tensor, Tensor]:
+def finite_pair(x: Any, y: Any, what: str, fewest: int) -> Pair:
     """NaN marks a missing target. Rows with no target at all are left out."""
     x, y = finite_rows(x, f"{what} inputs"), finite_rows(y, f"{what} targets", gaps=True)
     if len(x) != len(y):

@@ -8,12 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gapa_lightning.methods.nngp.gram import gram_of
-from gapa_lightning.methods.nngp.network import Network
+from gapa_lightning.methods.nngp.base_kernel import NetworkKernel
 from gapa_lightning.methods.nngp.posterior import FIRST_NOISE, check_contrast
 from gapa_lightning.methods.nngp.repeats import originals
-
-Pair = tuple[Tensor, Tensor]
+from gapa_lightning.methods.nngp.scaling import Pair
 
 # The targets of copies agree to this share of their spread. With too few distinct rows, all are kept.
 AGREEMENT, FEWEST_DISTINCT = 0.02, 10
@@ -63,10 +61,10 @@ class Score(NamedTuple):
     variance: float
 
 
-def score_of(network: Network, problem: Problem) -> Score:
+def score_of(kernel: NetworkKernel, values: dict[str, float], problem: Problem) -> Score:
     """One eigendecomposition serves every level of noise."""
     x, y = problem.train
-    gram = gram_of(network, x)
+    gram = kernel.gram(x, **values)
     check_contrast(gram)
     eigenvalues, vectors = torch.linalg.eigh(gram(gram.rows, gram.rows, lower=True))
     noises = _noise_levels(float(gram.rows.diagonal.value.mean()), y, problem.noise)

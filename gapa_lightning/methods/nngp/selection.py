@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.methods.nngp.activations import find_activation
-from gapa_lightning.methods.nngp.network import Network
+from gapa_lightning.methods.nngp.base_kernel import NetworkKernel
+from gapa_lightning.methods.nngp.kernel import NNGPKernel
 from gapa_lightning.methods.nngp.relevance import fit_relevance
 from gapa_lightning.methods.nngp.scoring import Problem, score_of
 
@@ -37,53 +37,54 @@ class Choice:
     weights: Tensor | None = None
 
 
-def select(network: Network, names: Collection[str], problem: Problem, weigh: bool) -> Choice:
+def select(kernel: NetworkKernel, names: Collection[str], problem: Problem, weigh: bool) -> Choice:
     """The values of `names`, the noise variance, and with `weigh` a weight for each column."""
     if problem.noise is not None and not names:
         return Choice({}, problem.noise)
     if weigh:
-        return _select_with_weights(network, list(names), problem.sample(NOISE_ROWS))
-    rows = _affordable(network, KERNEL_ROWS, KERNEL_WORK)
-    values = _climb(network, list(names), problem.sample(rows).distinct()) if names else {}
-    sample = problem.sample(_affordable(network, NOISE_ROWS, NOISE_WORK))
-    return Choice(values, _noise(with_values(network, values), sample))
+        return _select_with_weights(kernel, list(names), problem.sample(NOISE_ROWS))
+    rows = _affordable(kernel, KERNEL_ROWS, KERNEL_WORK)
+    values = _climb(kernel, list(names), problem.sample(rows).distinct()) if names else {}
+    sample = problem.sample(_affordable(kernel, NOISE_ROWS, NOISE_WORK))
+    return Choice(values, _noise(kernel, values, sample))
 
 
-def _affordable(network: Network, rows: int, work: float) -> int:
-    return min(rows, max(FEWEST_ROWS, math.isqrt(int(work / network.cost))))
+def _affordable(kernel: NetworkKernel, rows: int, work: float) -> int:
+    return min(rows, max(FEWEST_ROWS, math.isqrt(int(work / kernel.network().cost))))
 
 
-def _noise(network: Network, problem: Problem) -> float:
+def _noise(kernel: NetworkKernel, values: dict[str, float], problem: Problem) -> float:
     """Copies are left out where they would lower it."""
     if problem.noise is not None:
         return problem.noise
-    noise, distinct = score_of(network, problem).noise, problem.distinct()
-    if distinct is not problem and (without := score_of(network, distinct).noise) > NOTABLE * noise:
+    noise, distinct = score_of(kernel, values, problem).noise, problem.distinct()
+    if distinct is not problem and (without := score_of(kernel, values, distinct).noise) > NOTABLE * noise:
         return without
     return noise
 
 
-def _select_with_weights(network: Network, names: list[str], problem: Problem) -> Choice:
-    """ReLU's kernel has the cheapest gradient. Any other takes its weights, and then climbs the ladders."""
-    plain = dataclasses.replace(network, activation=find_activation("relu", False), ntk=False)
-    depths = [int(depth) for depth in LADDERS["depth"]] if "depth" in names else [network.depth]
+def _select_with_weights(kernel: NetworkKernel, names: list[str], problem: Problem) -> Choice:
+    """The dense ReLU kernel has the cheapest gradient. Any other takes its weights, and then climbs."""
+    plain = NNGPKernel()
+    depths = [int(depth) for depth in LADDERS["depth"]] if "depth" in names else [kernel.depth]
     weights, problem = torch.ones_like(problem.train[0][0]), problem.distinct()
     # Copies that differ in a column of no use, such as a serial number, show once it has lost its weight.
     for _ in range(2):
         x, y = problem.distinct(weights).sample(KERNEL_ROWS).train
-        found = fit_relevance(plain, x, y, problem.noise, depths)
+        found = fit_relevance(plain.network(), x, y, problem.noise, depths)
         weights, weight, bias, noise = found.values()
         values = {"depth": found.depth, "weight_variance": float(weight), "bias_variance": float(bias)}
         distinct = problem.distinct(weights).weighted(weights)
-        score = score_of(with_values(plain, values), dataclasses.replace(distinct, validation=None))
+        score = score_of(plain, values, dataclasses.replace(distinct, validation=None))
         if len(distinct.train[0]) > 0.98 * len(problem.train[0]) or score.noise < 2 * float(noise):
             break
-    if network.activation.name != "relu" or network.ntk or problem.validation is not None:
+    is_plain = (kernel.name, kernel.activation.name, kernel.ntk) == (plain.name, "relu", False)
+    if not is_plain or problem.validation is not None:
         # The ladders are for inputs of unit size.
         weights = weights / weights.square().mean().sqrt()
         distinct = problem.distinct(weights).weighted(weights)
-        values = _climb(network, names, distinct.sample(KERNEL_ROWS))
-        score = score_of(with_values(network, values), distinct)
+        values = _climb(kernel, names, distinct.sample(KERNEL_ROWS))
+        score = score_of(kernel, values, distinct)
     if problem.noise is not None or problem.validation is not None:
         return Choice(values, score.noise if problem.noise is None else problem.noise, weights)
     # Values that were fitted to few rows flatter them, by about this share (Akaike's final prediction error).
@@ -91,11 +92,7 @@ def _select_with_weights(network: Network, names: list[str], problem: Problem) -
     return Choice(values, score.noise + 2 * freedom / (y.numel() - freedom) * score.variance, weights)
 
 
-def with_values(network: Network, values: dict) -> Network:
-    return dataclasses.replace(network, **values)
-
-
-def _climb(network: Network, names: list[str], problem: Problem) -> dict[str, float]:
+def _climb(kernel: NetworkKernel, names: list[str], problem: Problem) -> dict[str, float]:
     """A pattern search over the ladders, from the rungs nearest to the kernel's own values."""
     ladders = [LADDERS[name] for name in names]
 
@@ -107,12 +104,12 @@ def _climb(network: Network, names: list[str], problem: Problem) -> dict[str, fl
         if not all(0 <= rung < len(ladder) for rung, ladder in zip(rungs, ladders, strict=True)):
             return math.inf
         try:
-            return score_of(with_values(network, values(rungs)), problem).loss
+            return score_of(kernel, values(rungs), problem).loss
         except GAPAError:
             # This kernel overflows or collapses. If they all do, the fit itself says so.
             return math.inf
 
-    best = tuple(_nearest(LADDERS[name], getattr(network, name)) for name in names)
+    best = tuple(_nearest(LADDERS[name], getattr(kernel.network(), name)) for name in names)
     for stride in (4, 2, 1):
         start = None
         while best != start:

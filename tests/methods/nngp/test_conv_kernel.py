@@ -7,7 +7,6 @@ import torch.nn.functional as F
 
 import gapa_lightning as gl
 from gapa_lightning.methods.nngp import cholesky, convolution
-from gapa_lightning.methods.nngp.gram import gram_of
 from tests.methods.nngp.test_kernel import assert_close, dense
 from tests.methods.nngp.test_model import gpytorch_posterior
 
@@ -72,7 +71,7 @@ def test_one_window_over_the_whole_image_is_a_fully_connected_network():
 def test_tiles_join_up_also_in_one_triangle(pooling, monkeypatch):
     monkeypatch.setattr(convolution, "CPU_VALUES", 4 * 12 ** (1 + pooling))
     x, kernel = images(45).flatten(1), gl.ConvNNGPKernel(SHAPE, kernel_size=3, stride=[2, 1], pooling=pooling)
-    whole, gram, done = kernel(x).to_dense().detach(), gram_of(kernel.network(), x), []
+    whole, gram, done = kernel(x).to_dense().detach(), kernel.gram(x), []
     assert_close(dense(kernel, x), whole, 1e-10)
     assert_close(kernel(x, diag=True), whole.diagonal(), 1e-10)
     assert_close(gram(gram.rows[7:], gram.rows, True, done.append).tril(7), whole[7:].tril(7), 1e-10)

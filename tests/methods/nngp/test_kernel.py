@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 
 import gapa_lightning as gl
-from gapa_lightning.methods.nngp.gram import gram_of
 
 REFERENCE = json.loads((Path(__file__).parent / "neural_tangents.json").read_text())
 
@@ -93,7 +92,7 @@ def test_rows_of_one_norm_take_a_shortcut_that_matches_the_recursion(options):
     x = torch.randn(100, 3).double()
     x = F.normalize(torch.cat([x, x[:3], -x[:3], x[:6] + 3e-3 * x[6:12]]))
     kernel = gl.NNGPKernel(**options)
-    assert gram_of(kernel.network(), x).rows.on_sphere
+    assert kernel.gram(x).rows.on_sphere
     # With gradients the recursion runs for every entry.
     exact = kernel(x).to_dense().detach()
     assert (dense(kernel, x) - exact).abs().max() < 1e-8 * (exact.max() - exact.min()) + 1e-13 * exact.max()

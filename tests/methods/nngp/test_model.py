@@ -193,7 +193,8 @@ def test_the_factor_is_one_triangle_and_within_the_estimate(monkeypatch):
 def test_a_saved_gp_predicts_the_same_and_does_not_hold_the_matrix(tmp_path):
     gp, new = gl.NNGP(gl.NNGPKernel(), scaling="auto").fit(*curve(400), curve(60)), curve(5)[0]
     gp.save("gp.pt")
-    assert (tmp_path / "gp.pt").stat().st_size < 400 * 4 * 8 + 12_000
+    # A row has three inputs, a weight and a hash.
+    assert (tmp_path / "gp.pt").stat().st_size < 400 * 5 * 8 + 12_000
     first, second = gp(new), gl.NNGP.load("gp.pt")(new)
     torch.testing.assert_close(first.interval(0.8, True), second.interval(0.8, True), rtol=1e-12, atol=0)
 
