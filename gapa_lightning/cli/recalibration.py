@@ -16,18 +16,18 @@ from gapa_lightning.compat.lightning import callbacks_of, subcommand_parser
 from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.gapa.loading import load
-from gapa_lightning.modules.gapa import GAPAModule
+from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.storage.files import read_torch_file
 
 
-def calibration_owner(trainer: Trainer, model: LightningModule) -> GAPAModule | GAPACallback:
-    """What gives a run its GAPA. Of several callbacks it is the first, as in the report."""
+def calibration_owner(trainer: Trainer, model: LightningModule) -> PredictorModule | GAPACallback:
+    """What gives a run its error bars. Of several callbacks it is the first, as in the report."""
     for owner in (model, *callbacks_of(trainer)):
-        if isinstance(owner, GAPAModule | GAPACallback):
+        if isinstance(owner, PredictorModule | GAPACallback):
             return owner
     raise GAPAError(
-        f"Only a run with GAPACallback or GAPAModule can change its calibration, and this one has "
-        f"{type(model).__name__} alone. Fit again, with the new rows as --data.val_path."
+        f"Only a run with error bars can change its calibration, and this one has {type(model).__name__} "
+        "alone. Fit it with GAPACallback, and keep the callback."
     )
 
 
@@ -59,7 +59,7 @@ class RecalibratingTrainer(Trainer):
         owner = calibration_owner(self, model)
         if not isinstance(datamodule, TableDataModule):
             raise GAPAError(
-                "recalibrate needs a run on a table. For other data, call gapa.recalibrate(loader)."
+                "recalibrate needs a run on a table. For other data, call recalibrate(loader) in Python."
             )
         numbered = (Path(ckpt_path).with_name(f"recalibrated-{number}.pt") for number in itertools.count(1))
         path = Path(output).expanduser() if output else next(path for path in numbered if not path.exists())
@@ -72,11 +72,11 @@ class RecalibratingTrainer(Trainer):
         datamodule.paths["val"] = input
         model.on_load_checkpoint(checkpoint)
         model.load_state_dict(checkpoint["state_dict"])
-        if isinstance(owner, GAPAModule):
-            gapa = owner.gapa
+        if isinstance(owner, PredictorModule):
+            calibrated = owner._calibrated
         else:
-            gapa = load(owner._calibration_file or ckpt_path, model, **owner._options.code)
-        fresh = gapa.recalibrate(datamodule.val_dataloader(), class_offsets=class_offsets)
+            calibrated = load(owner._calibration_file or ckpt_path, model, **owner._options.code)
+        fresh = calibrated.recalibrate(datamodule.val_dataloader(), class_offsets=class_offsets)
         try:
             fresh.save(path)
         except (OSError, RuntimeError) as error:

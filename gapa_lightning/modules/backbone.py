@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gapa_lightning.compat.lightning import training_data
-from gapa_lightning.compat.twins import written_class
+from gapa_lightning.compat.twins import EitherModule
 from gapa_lightning.errors import GAPAError, check_choice, check_positive
 from gapa_lightning.modules.best_epoch import BestEpoch
 from gapa_lightning.modules.folds import TrainingRows, fold_masks
@@ -26,14 +26,15 @@ from gapa_lightning.modules.recipes import (
     WARM_UP,
 )
 from gapa_lightning.modules.scaling import flat_pair, measure_scaling
-from gapa_lightning.modules.scored import ScoredModule
 from gapa_lightning.modules.table_network import ColumnEmbedding, TableNetwork
+from gapa_lightning.modules.trainer_data import flattened
+from gapa_lightning.observe.loading.reader import real_rows
 from gapa_lightning.storage.formats import stamp, upgraded
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU}
 
 
-class BackboneModule(ScoredModule):
+class BackboneModule(EitherModule):
     """A network from raw inputs to the target's own units, or to logits where the targets are integers.
 
     Its sizes and scalers come from the training data, or from the weights that it loads. The layers of
@@ -42,7 +43,7 @@ class BackboneModule(ScoredModule):
     Args:
         recipe: "table" is the mean of five small MLPs on embedded columns, at their best epoch. "plain" is
             one MLP on standardised inputs, as in the GAPA paper. By default "table", but "plain" for
-            images, in a subclass, and with `weight_variance` or `bias_variance`. Loaded weights bring theirs.
+            images, and with `weight_variance` or `bias_variance`. Loaded weights bring theirs.
         depth: Number of hidden layers.
         width: Number of neurons in each hidden layer of each MLP. By default 64, or 200 for "plain".
         activation: The activation function of the hidden layers. By default "silu", or "tanh" for "plain".
@@ -119,11 +120,10 @@ class BackboneModule(ScoredModule):
         self._recipe_given = recipe is not None
         self.depth, self.schedule, self.steps = depth, schedule, steps
         self.weight_variance, self.bias_variance, self.class_loss = weight_variance, bias_variance, class_loss
-        # A subclass may replace `forward` or the hooks on which the table recipe relies.
-        subclass = written_class(self) is not BackboneModule
-        plain = subclass or weight_variance is not None or bias_variance is not None
+        plain = weight_variance is not None or bias_variance is not None
         self._follow(recipe or ("plain" if plain else "table"))
         self.network = nn.Sequential()
+        self._sums: dict[str, float] = {}
         for name in ("input_mean", "input_scale", "target_mean", "target_scale"):
             self.register_buffer(name, torch.empty(0))
         # Unlike load_state_dict, the hook also runs when the backbone is part of a larger module.
@@ -298,7 +298,7 @@ class BackboneModule(ScoredModule):
         if ended := trainer.is_last_batch or trainer.fit_loop.batch_idx + 1 == trainer.num_training_batches:
             total, rows = trainer.strategy.reduce(self._left_out, reduce_op="sum").tolist()
             self._left_out = torch.zeros(2, device=self.device)
-            # A subclass's own training_step scores no rows, and its last epoch is kept.
+            # A subclass's own training_step or forward scores no rows, and its last epoch is kept.
             best.after_epoch(total / max(rows, 1))
             trainer.should_stop |= self._may_stop and best.is_overfitting(PATIENCE * self._total_steps)
         if ended or trainer.should_stop:
@@ -338,12 +338,52 @@ class BackboneModule(ScoredModule):
         return (losses * trained).sum() / trained.sum()
 
     def training_step(self, batch: Any) -> Tensor:
-        if self._best is not None and self.training and isinstance(self.network, TableNetwork):
+        # The members' own outputs would pass a subclass's forward by.
+        by_member = self._best is not None and self.training and type(self).forward is BackboneModule.forward
+        if by_member and isinstance(self.network, TableNetwork):
             loss = self._member_loss(self.network, batch)
         else:
             loss = self._row_scores(batch)["loss"].mean()
         self.log("train_loss", loss, prog_bar=True)
         return loss
+
+    # Validation and test scores are means over the rows, each counted once on any number of ranks.
+
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._add_scores(batch, batch_idx, self.trainer.val_dataloaders, dataloader_idx)
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._add_scores(batch, batch_idx, self.trainer.test_dataloaders, dataloader_idx)
+
+    def on_validation_epoch_start(self) -> None:
+        self._sums = {}
+
+    on_test_epoch_start = on_validation_epoch_start
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_scores("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_scores("test")
+
+    def _add_scores(self, batch: Any, batch_idx: int, loaders: Any, dataloader_idx: int) -> None:
+        scores = self._row_scores(batch)
+        rows = len(scores["loss"])
+        if self.trainer.world_size > 1:
+            rows = real_rows(flattened(loaders)[dataloader_idx], batch_idx, rows)
+        sums = {name: score[:rows].float().sum().item() for name, score in scores.items()}
+        for name, value in {"rows": rows, **sums}.items():
+            self._sums[name] = self._sums.get(name, 0) + value
+
+    def _log_scores(self, stage: str) -> None:
+        local = torch.tensor(list(self._sums.values()), device=self.device)
+        sums = dict(zip(self._sums, self.trainer.strategy.reduce(local, reduce_op="sum"), strict=True))
+        rows = sums.pop("rows")
+        means = {name: total / rows for name, total in sums.items()}
+        if "mse" in means:
+            means["rmse"] = means.pop("mse").sqrt()
+        # The ranks already agree; sync_dist only spares the user Lightning's warning.
+        self.log_dict({f"{stage}_{name}": means[name] for name in means}, prog_bar=True, sync_dist=True)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         return self(batch if isinstance(batch, Tensor) else batch[0])

@@ -1,41 +1,45 @@
 """A module around a frozen copy of a trained network, whose checkpoints stand without the network's own."""
 
 import inspect
-import warnings
+from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.compat.lightning import attach, follow_parameters, has_validation
+from gapa_lightning.compat.eval_mode import allow_eval_mode
+from gapa_lightning.compat.lightning import attach, follow_parameters, has_validation, trainer_of
 from gapa_lightning.compat.torch import MoveHooks
 from gapa_lightning.compat.twins import is_a, written_class
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.methods.gapa.model import GAPA
+from gapa_lightning.methods.gapa.setup import user_code
+from gapa_lightning.methods.laplace.model import Laplace
+from gapa_lightning.methods.options import CalibrationOptions
 from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.modules.trainer_data import check_strategy
 from gapa_lightning.observe.inspection import no_validation_error
-from gapa_lightning.observe.loading.unpacking import Unpack, Unpacker
+from gapa_lightning.observe.steps.splitter import Splitter
+from gapa_lightning.observe.tracing.call import UserCode
 from gapa_lightning.observe.tracing.copying import frozen_copy
 from gapa_lightning.storage.files import StrPath, read_torch_file
-from gapa_lightning.storage.formats import VERSIONS, kind_of, upgraded
+from gapa_lightning.storage.formats import kind_of, upgraded
+
+CACHED = ("_calibrated", "_following")
 
 
 class FrozenBackboneModule(MoveHooks, PredictorModule):
     """Subclasses keep what they fit in `fitted_state`."""
 
-    def __init__(
-        self, backbone: nn.Module | None, backbone_checkpoint: StrPath | None, unpack: Unpack | None
-    ) -> None:
+    options: CalibrationOptions
+
+    def __init__(self, backbone: nn.Module | None, backbone_checkpoint: StrPath | None) -> None:
         super().__init__()
         if isinstance(backbone, str):
             raise GAPAError(f"backbone is the text {backbone!r}. Pass a file as backbone_checkpoint=.")
         self.backbone: Any = None if backbone is None else frozen_copy(backbone)
-        self._unread_checkpoint, self._unpack = backbone_checkpoint, unpack
-
-    @property
-    def format_version(self) -> int:
-        return VERSIONS[self.kind]
+        self._unread_checkpoint = backbone_checkpoint
 
     @property
     def network(self) -> nn.Module:
@@ -46,9 +50,42 @@ class FrozenBackboneModule(MoveHooks, PredictorModule):
             )
         return self.backbone
 
+    def _bind(self, code: UserCode) -> GAPA | Laplace:
+        """What was fitted, around the backbone. Before a fit it raises."""
+        raise NotImplementedError
+
+    # These two are made again from what was fitted. Being cached, neither becomes a submodule.
+
+    @cached_property
+    def _calibrated(self) -> GAPA | Laplace:
+        with torch.inference_mode(False):
+            return self._bind(self._code)
+
+    @cached_property
+    def _following(self) -> Splitter:
+        task = self._calibrated._method().layout.task_name
+        return Splitter(self._calibrated._network, task, trainer_of(self), self.network)
+
+    def _forget(self) -> None:
+        for name in CACHED:
+            vars(self).pop(name, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in CACHED}
+
     @property
-    def unpacker(self) -> Unpacker:
-        return Unpacker(self.network, self._unpack)
+    def _splitter(self) -> Splitter:
+        return self._following
+
+    @property
+    def _code(self) -> UserCode:
+        return user_code(self.options, trainer_of(self))
+
+    def teardown(self, stage: str) -> None:
+        self._forget()
+
+    def _before_move(self) -> None:
+        self._forget()
 
     def _after_move(self) -> None:
         follow_parameters(self)
@@ -59,8 +96,7 @@ class FrozenBackboneModule(MoveHooks, PredictorModule):
         return self
 
     def on_fit_start(self) -> None:
-        # Lightning warns of modules in eval mode, but here that is the point.
-        warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")
+        allow_eval_mode(self.trainer)
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
@@ -115,6 +151,7 @@ class FrozenBackboneModule(MoveHooks, PredictorModule):
         if state["fitted"] is not None:
             self._unread_checkpoint = None
             self.restore_fitted_state(state["fitted"])
+            self._forget()
 
     def _upgraded(self, state: Any) -> dict[str, Any]:
         remedy = "If it holds the trained network, pass it as backbone_checkpoint instead."

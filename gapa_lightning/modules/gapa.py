@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.compat.lightning import save_hyperparameters, trainer_of
+from gapa_lightning.compat.lightning import save_hyperparameters
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.errors import GAPAError, check_positive
 from gapa_lightning.methods.gapa.model import GAPA
 from gapa_lightning.methods.gapa.plan import trace
-from gapa_lightning.methods.gapa.setup import FitSetup, user_code
+from gapa_lightning.methods.gapa.setup import FitSetup
 from gapa_lightning.methods.gapa.variational_search import VariationalSearch
 from gapa_lightning.methods.options import GAPAOptions, takes
 from gapa_lightning.modules.frozen import FrozenBackboneModule
@@ -60,6 +60,8 @@ class GAPAModule(FrozenBackboneModule):
     """
 
     kind = "gapa"
+    options: GAPAOptions
+    _calibrated: GAPA
     # Only during a fit.
     _setup: FitSetup | None = None
 
@@ -74,7 +76,7 @@ class GAPAModule(FrozenBackboneModule):
         **options: Any,
     ) -> None:
         self.options = GAPAOptions(**options)
-        super().__init__(backbone, backbone_checkpoint, self.options.unpack)
+        super().__init__(backbone, backbone_checkpoint)
         check_positive(steps=steps, learning_rate=learning_rate, patience=patience)
         self.steps, self.learning_rate, self.patience = steps, learning_rate, patience
         # Lightning stores these variables, and code is never stored. Under the CLI it stores the parsed
@@ -82,50 +84,30 @@ class GAPAModule(FrozenBackboneModule):
         backbone, backbone_checkpoint = None, backbone_checkpoint and str(backbone_checkpoint)
         save_hyperparameters(self, self.options)
         self._search: VariationalSearch | None = None
-        # A list keeps the GAPA, and so a second name for the backbone, out of the state dict.
-        self._bound: list[GAPA] = []
 
     @property
     def gapa(self) -> GAPA:
         """The backbone with its best calibration so far. It can be saved, and loaded with `gl.load`."""
-        if self._search is None or self._search.calibration is None:
-            raise GAPAError("This GAPAModule is not fitted. Fit it, or pass ckpt_path with its checkpoint.")
-        self._bound = self._bound or [GAPA(self.network, self._search.calibration, self._code)]
-        return self._bound[0]
+        return self._calibrated
 
     def forward(self, *args: Any, **kwargs: Any) -> AnyPrediction:
         """The prediction for what the backbone takes."""
         return self.gapa(*args, **kwargs)
 
-    @property
-    def _calibrated(self) -> GAPA:
-        return self.gapa
+    def _bind(self, code: UserCode) -> GAPA:
+        if self._search is None or self._search.calibration is None:
+            raise GAPAError("This GAPAModule is not fitted. Fit it, or pass ckpt_path with its checkpoint.")
+        return GAPA(self.network, self._search.calibration, code)
 
     def _adopt(self, calibrated: GAPA) -> None:
         assert self._search is not None
-        self._search = replace(
-            self._search, best=calibrated._fitted.posterior, calibration=calibrated._fitted
-        )
-        self._before_move()
-
-    @property
-    def _code(self) -> UserCode:
-        return user_code(self.options, trainer_of(self))
+        fitted = calibrated._fitted
+        self._search = replace(self._search, best=fitted.posterior, calibration=fitted)
+        self._forget()
 
     @property
     def _splitter(self) -> Splitter:
-        if self._setup is not None:
-            return self._setup.splitter
-        if (splitter := vars(self).get("_later_splitter")) is None:
-            task = self.gapa._fitted.posterior.plan.layout.task_name
-            splitter = vars(self)["_later_splitter"] = Splitter(
-                self.gapa._network, task, trainer_of(self), self.network
-            )
-        return splitter
-
-    def _before_move(self) -> None:
-        self._bound = []
-        vars(self).pop("_later_splitter", None)
+        return self._following if self._setup is None else self._setup.splitter
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         backbone, trainer = self.read_backbone(), self.trainer
@@ -144,7 +126,8 @@ class GAPAModule(FrozenBackboneModule):
             self._search = VariationalSearch.start(self._setup, train)
         else:
             self._setup = FitSetup.resume(backbone, self._search.plan, val, self.options, trainer)
-            self._search, self._bound = self._search.resumed(self._setup), []
+            self._search = self._search.resumed(self._setup)
+            self._forget()
             if trainer.ckpt_path is None:
                 self._search.misses = 0
         return torch.optim.Adam(self._search.parameter_groups(), lr=self.learning_rate)
@@ -190,6 +173,8 @@ class GAPAModule(FrozenBackboneModule):
         if done % self._check_every == 0 or done >= self._total_steps:
             assert self._search is not None and self._setup is not None
             self._search.check(self._setup)
+            if self._search.calibration is None:
+                self._forget()
             self._stop_if_done(done)
 
     def on_train_start(self) -> None:
@@ -204,7 +189,7 @@ class GAPAModule(FrozenBackboneModule):
         """Calibration is left until something needs it. These hooks run on all ranks together."""
         if self._search is not None and self._search.calibration is None and self._setup is not None:
             self._search.calibrate(self._setup)
-            self._bound = []
+            self._forget()
 
     def on_validation_start(self) -> None:
         if not self.trainer.sanity_checking:
@@ -220,10 +205,10 @@ class GAPAModule(FrozenBackboneModule):
 
     def teardown(self, stage: str) -> None:
         self._setup = None
-        self._before_move()
+        super().teardown(stage)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_setup": None, "_later_splitter": None}
+        return super().__getstate__() | {"_setup": None}
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         keys = super().load_state_dict(state_dict, *args, **kwargs)
@@ -235,4 +220,4 @@ class GAPAModule(FrozenBackboneModule):
         return None if self._search is None else self._search.state()
 
     def restore_fitted_state(self, state: dict[str, Any]) -> None:
-        self._search, self._bound = VariationalSearch.from_state(state, torch.device("cpu")), []
+        self._search = VariationalSearch.from_state(state, torch.device("cpu"))

@@ -6,20 +6,22 @@ import torch
 from torch import Tensor, nn
 
 from gapa_lightning.compat.lightning import save_hyperparameters
-from gapa_lightning.core.fitted import Measurement
-from gapa_lightning.core.prediction import AnyPrediction
+from gapa_lightning.core.prediction import AnyPrediction, Prediction
+from gapa_lightning.core.rows import Inputs
 from gapa_lightning.errors import GAPAError, check_choice, check_positive
-from gapa_lightning.methods.laplace.approximation import METHODS, Approximation, import_laplace
-from gapa_lightning.methods.laplace.fitting import FittedLaplace, fit_laplace
-from gapa_lightning.methods.options import CalibrationOptions, takes
+from gapa_lightning.methods.gapa.setup import FitSetup
+from gapa_lightning.methods.laplace.approximation import METHODS, import_laplace
+from gapa_lightning.methods.laplace.fitting import LaplaceOptions, fit_laplace
+from gapa_lightning.methods.laplace.measuring import only_input
+from gapa_lightning.methods.laplace.model import FittedLaplace, Laplace
+from gapa_lightning.methods.options import CalibrationOptions, GAPAOptions, takes
 from gapa_lightning.modules.frozen import FrozenBackboneModule
 from gapa_lightning.modules.trainer_data import training_reader, validation_reader
-from gapa_lightning.observe.loading.unpacking import check_forward
-from gapa_lightning.observe.steps.splitter import Splitter
-from gapa_lightning.observe.tracing.borrowing import borrowed
-from gapa_lightning.observe.tracing.call import BoundCall
-from gapa_lightning.observe.tracing.outputs import select_output
+from gapa_lightning.observe.tracing.call import BoundCall, Call, UserCode
 from gapa_lightning.storage.files import StrPath
+
+# A training loader with no length may never end.
+STREAM_BATCHES = 1000
 
 
 @takes(CalibrationOptions)
@@ -71,7 +73,7 @@ class LaplaceModule(FrozenBackboneModule):
         **options: Any,
     ) -> None:
         self.options = CalibrationOptions(**options)
-        super().__init__(backbone, backbone_checkpoint, self.options.unpack)
+        super().__init__(backbone, backbone_checkpoint)
         import_laplace()
         check_choice("method", method, list(METHODS))
         check_choice("task", self.options.task, ["regression", "classification", None])
@@ -81,49 +83,52 @@ class LaplaceModule(FrozenBackboneModule):
         # As in GAPAModule, what Lightning stores must be plain values.
         backbone, backbone_checkpoint = None, backbone_checkpoint and str(backbone_checkpoint)
         save_hyperparameters(self, self.options)
-        self._fitted: dict[str, Any] | None = None
-        self._built: tuple[Approximation, FittedLaplace] | None = None
+        self._fitted: FittedLaplace | None = None
 
     def forward(self, x: Tensor) -> AnyPrediction:
         """The prediction for a batch `(batch, ...)` of the network's input."""
+        return self._calibrated(x)
+
+    def _predict(self, calls: list[Inputs]) -> Prediction:
+        return super()._predict([Inputs((only_input(inputs),)) for inputs in calls])
+
+    def _bind(self, code: UserCode) -> Laplace:
         if self._fitted is None:
             raise GAPAError("This LaplaceModule is not fitted. Fit it, or pass its checkpoint as ckpt_path.")
-        with borrowed(self.network):
-            if self._built is None:
-                fitted = FittedLaplace.from_state(self._fitted).to(self.device)
-                self._built = fitted.approximation(self.network, self.options.output), fitted
-            (approximation, fitted), mean = self._built, select_output(self.network(x), self.options.output)
-            raw = approximation.variance(x.clone()).view(mean.shape)
-            return fitted.calibration.predict(fitted.layout, mean, Measurement(raw))
+        by_form = BoundCall(self.network, Call(needs=sorted(code)), self.options.stored_output, code)
+        return Laplace(by_form, self._fitted)
 
-    @property
-    def _splitter(self) -> Splitter:
-        return Splitter(BoundCall(self.network, code=self.options.code), None)
-
-    def _before_move(self) -> None:
-        self._built = None
+    def _adopt(self, calibrated: Laplace) -> None:
+        self._fitted = calibrated._fitted
+        self._forget()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self.trainer.world_size > 1:
             raise GAPAError("laplace-torch fits in one process. Pass devices=1.")
-        check_forward(self.read_backbone())
+        self.read_backbone()
         return super().configure_optimizers()
 
     def on_train_start(self) -> None:
+        trainer = self.trainer
         # A run that is resumed from its own checkpoint has nothing left to do.
-        if self._fitted is None or self.trainer.ckpt_path is None:
-            train = training_reader(self.trainer, self.train_rows or 1000).using(self._splitter.training)
-            val = validation_reader(self.trainer, self.options.calibrate_on).using(self._splitter.validation)
-            data = train, val
-            settings = self.options, self.method, self.inducing_points, self.seconds
-            fitted = fit_laplace(self.network, data, (self.train_rows, self.val_rows), *settings)
-            self.restore_fitted_state(fitted.state())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_built": None}
+        if self._fitted is not None and trainer.ckpt_path is not None:
+            return
+        train = training_reader(trainer, self.train_rows or STREAM_BATCHES)
+        val = validation_reader(trainer, self.options.calibrate_on)
+        shared = GAPAOptions(**vars(self.options), joint=False)
+        setup = FitSetup.study(self.network, val, shared, trainer, self._code, train=train)
+        own = LaplaceOptions(self.method, self.inducing_points, self.train_rows, self.val_rows, self.seconds)
+        self._fitted = fit_laplace(setup, train, own).to("cpu")
+        self._forget()
 
     def fitted_state(self) -> dict[str, Any] | None:
-        return self._fitted
+        return None if self._fitted is None else self._fitted.state()
 
     def restore_fitted_state(self, state: dict[str, Any]) -> None:
-        self._fitted, self._built = state, None
+        self._fitted = FittedLaplace.from_state(state)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # A release pickled the stored form.
+        if isinstance(state["_fitted"], dict):
+            self.restore_fitted_state(state["_fitted"])

@@ -13,7 +13,6 @@ from gapa_lightning.core.rows import Inputs, Rows
 from gapa_lightning.methods.pipeline import Calibrated
 from gapa_lightning.modules.scoreboard import Scoreboard, predict_all
 from gapa_lightning.observe.loading.reader import RawBatch
-from gapa_lightning.observe.loading.unpacking import Unpacker
 from gapa_lightning.observe.steps.splitter import Splitter
 from gapa_lightning.observe.tracing.call import BoundCall
 from gapa_lightning.storage.files import StrPath
@@ -88,10 +87,6 @@ class PredictorModule(EitherModule):
             self._adopt(self._calibrated._opened(self._calibration_file))
         return keys
 
-    @property
-    def unpacker(self) -> Unpacker:
-        return Unpacker(self, None)
-
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD([self.anchor], lr=0)
 
@@ -102,7 +97,7 @@ class PredictorModule(EitherModule):
 
     @property
     def _splitter(self) -> Splitter:
-        """It goes by the batch's form, as `unpacker` does."""
+        """It goes by the batch's form."""
         return Splitter(BoundCall(self), None)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:

@@ -75,7 +75,11 @@ SCHEMAS = {
     ),
     "solution": Schema("weights noise_variance added_noise log_marginal_likelihood"),
     # Laplace. The estimator is laplace-torch's own state dict.
-    "laplace": Schema("layout units method points estimator", head="calibration", added={"weights": None}),
+    "laplace": Schema(
+        "layout units method points estimator",
+        head="calibration",
+        added=_absent("weights call output hashes"),
+    ),
     "units": Schema("input_mean input_scale noise"),
     # A table.
     "table": Schema("encoding split origin"),

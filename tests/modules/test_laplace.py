@@ -1,4 +1,5 @@
 import sys
+import warnings
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import gapa_lightning as gl
 from gapa_lightning.methods.laplace.approximation import METHODS
 from gapa_lightning.methods.laplace.weights import choose_weights
 from gapa_lightning.metrics import NLL, Coverage
-from tests.support import assert_same_prediction, loader, loaders, mlp, noisy, trainer
+from tests.support import Regressor, assert_same_prediction, loader, loaders, mlp, noisy, trainer
 
 
 def fitted(net, data, **options):
@@ -41,7 +42,7 @@ def test_the_last_layers_variance_is_proportional_to_that_of_bayesian_linear_reg
     train, val = loaders(net)
     module, x = fitted(net, (train, val), method="last_layer")[0], torch.randn(9, 3).double()
     module(x)
-    approximation = module._built[0]
+    approximation = module._calibrated._approximation
     seen, new = (
         torch.nn.functional.pad(net[:4](rows), (0, 1), value=1) for rows in (train.dataset.tensors[0], x)
     )
@@ -79,7 +80,7 @@ def test_what_follows_the_last_layer_is_part_of_its_variance(method):
     train, val = loaders(net)
     (module, path), x = fitted(net, (train, val), method=method), torch.randn(9, 3).double()
     module(x)
-    approximation = module._built[0]
+    approximation = module._calibrated._approximation
     seen, new = (
         3 * net(rows) * nn.functional.pad(net.net[:4](rows), (0, 1), value=1) / approximation.units.noise
         for rows in (train.dataset.tensors[0], x)
@@ -198,3 +199,54 @@ def test_a_few_wild_targets_do_not_choose_the_prior():
 
     assert likeness("learned") > 0.95
     assert likeness("gaussian") > 0.95
+
+
+def test_recalibrating_repairs_a_shift_in_a_new_module_whose_state_dict_holds_it():
+    net = mlp(width=4)
+    train, val = loaders(net)
+    module, (x, y) = fitted(net, (train, val))[0], noisy(net, 1300, seed=5)
+    before, fresh = module(x), module.recalibrate(loader(x[:300], y[:300] + 2))
+    assert Coverage(0.9)(fresh(x[300:]), y[300:] + 2) == pytest.approx(0.9, abs=0.05)
+    assert_same_prediction(module(x), before, rtol=0)
+    loaded = gl.LaplaceModule(mlp(width=4))
+    loaded.load_state_dict(fresh.state_dict())
+    assert_same_prediction(loaded(x), fresh(x))
+    with pytest.warns(gl.GAPAWarning, match="are also training rows"):
+        module.recalibrate(train)
+
+
+class Stepping(Regressor):
+    """By its batch's form it would be read with the wrong inputs and the wrong targets."""
+
+    def forward(self, features):
+        return self.net(features)
+
+    def training_step(self, batch, batch_idx=0):
+        return nn.functional.mse_loss(self(features=batch[0] / 10), batch[1] / 100)
+
+    def predict_step(self, batch, batch_idx=0):
+        return self(features=batch[0] / 10)
+
+
+def test_the_backbones_steps_say_what_is_predicted():
+    net = mlp(width=4)
+    data = loaders(net)
+    raw = [loader(10 * rows.dataset.tensors[0], 100 * rows.dataset.tensors[1]) for rows in data]
+    x, y = noisy(net, 500, seed=5)
+    expected, (module, path) = fitted(net, data)[0](x), fitted(Stepping(net), raw)
+    torch.testing.assert_close(module(x).std, expected.std, rtol=0.02, atol=0)
+    new = loader(10 * x, 100 * y, batch_size=500)
+    (found,) = trainer().predict(gl.LaplaceModule(Stepping(mlp(width=4))), new, ckpt_path=path)
+    torch.testing.assert_close(found.mean, expected.mean)
+    assert Coverage(0.9)(module.recalibrate(new)(x), y) == pytest.approx(0.9, abs=0.04)
+
+
+def test_a_fit_neither_warns_of_the_frozen_backbone_nor_leaves_a_warning_filter():
+    net, run = mlp(width=4), trainer()
+    module = gl.LaplaceModule(net)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        run.fit(module, *loaders(net))
+        assert not [entry for entry in warnings.filters if "eval mode" in str(entry[1])]
+    assert not [entry for entry in caught if "eval mode" in str(entry.message)]
+    assert not [name for name in vars(run.fit_loop) if "eval_mode" in name]

@@ -131,13 +131,28 @@ def test_training_goes_on_from_its_own_weights_and_not_from_those_it_showed():
     assert not torch.equal(module.network.output.weight, seen.after[-1])
 
 
-def test_images_and_subclasses_get_the_plain_recipe():
-    class Own(gl.BackboneModule):
-        pass
+def test_images_get_the_plain_recipe():
+    module = fitted(gl.BackboneModule(steps=1), loader(torch.rand(8, 1, 3, 3), torch.arange(8) % 2))
+    assert (module.recipe, module.hparams.width, module.activation) == ("plain", 200, "tanh")
 
-    images = fitted(gl.BackboneModule(steps=1), loader(torch.rand(8, 1, 3, 3), torch.arange(8) % 2))
-    for module in (images, Own()):
-        assert (module.recipe, module.hparams.width, module.activation) == ("plain", 200, "tanh")
+
+class Raised(gl.BackboneModule):
+    def forward(self, x):
+        return super().forward(x) + 1
+
+
+def test_a_subclass_gets_the_table_recipe_and_is_trained_through_its_own_forward():
+    x = torch.randn(256, 2)
+    module = fitted(Raised(width=8, steps=60), loader(x, x[:, :1]), max_epochs=None)
+    assert module.recipe == "table"
+    assert (module(x) - x[:, :1]).mean().abs() < 0.2
+
+
+def test_a_subclass_predicts_as_it_did_from_weights_of_the_plain_recipe():
+    x = torch.randn(64, 2)
+    earlier, module = fitted(Raised(recipe="plain", steps=1), loader(x, x[:, :1])), Raised()
+    module.load_state_dict(earlier.state_dict())
+    assert torch.equal(module(x), earlier(x))
 
 
 def test_images_get_the_table_network_when_it_is_asked_for():

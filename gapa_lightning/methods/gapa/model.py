@@ -15,12 +15,12 @@ from gapa_lightning.core.prediction.deferred import Deferred
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.core.tasks.base import Request
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.methods.gapa.conversion import Conversion
 from gapa_lightning.methods.gapa.export import export_program
 from gapa_lightning.methods.gapa.measuring import GAPAMethod
 from gapa_lightning.methods.gapa.posterior import FittedGAPA
 from gapa_lightning.methods.pipeline import Calibrated, check_fingerprint, read_alone, repair_request
 from gapa_lightning.observe.loading.reader import RawBatch, Reader, in_own_order
-from gapa_lightning.observe.loading.unpacking import for_model
 from gapa_lightning.observe.steps.splitter import Splitter
 from gapa_lightning.observe.tracing.borrowing import borrowed, device_of, weight_writes
 from gapa_lightning.observe.tracing.call import BoundCall, UserCode
@@ -73,13 +73,23 @@ class GAPA(MoveHooks, Calibrated):
             A `RegressionPrediction` or a `ClassPrediction`, shaped like the model's output.
         """
         self._check_weights()
-        try:
-            return self._call(Inputs(args, kwargs))
-        except (RuntimeError, TypeError, AttributeError, ValueError):
-            # Only a model that fails is helped, since one that converts its own inputs knows better.
-            if (converted := for_model(Inputs(args, kwargs), self.model)) is None:
-                raise
-        return self._call(converted)
+        inputs = self._conversion(Inputs(args, kwargs))
+        if self._fitted.posterior.plan.probes is None:
+            return self._predict(inputs, pooled=True)
+        # The model may write into its inputs, and the user may once it has returned.
+        kept = inputs.map(torch.clone)
+        prediction = self._predict(inputs, pooled=True)
+        device = prediction.mean.device
+
+        def variance() -> Tensor:
+            # The model may have been moved or cast since.
+            self._check_weights()
+            moved = kept.map(lambda tensor: tensor.to(device_of(self.model), copy=True))
+            return self._predict(self._conversion(moved), pooled=False).variance.to(device)
+
+        # Probabilities need only the mean over the classes. Each logit's variance costs many passes.
+        deferred = Deferred(variance)
+        return prediction._with(variance=deferred, epistemic=deferred)
 
     def predict(self, loader: Any) -> AnyPrediction:
         """Predict every row of a loader, in this process.
@@ -107,8 +117,11 @@ class GAPA(MoveHooks, Calibrated):
     def _network(self) -> BoundCall:
         return self._fitted.posterior.plan.bound(self.model, self._code)
 
-    def _method(self, *, pooled: bool = True) -> GAPAMethod:
+    def _method(self) -> GAPAMethod:
         self._check_weights()
+        return self._measuring(pooled=True)
+
+    def _measuring(self, pooled: bool) -> GAPAMethod:
         if (device := device_of(self.model)) != self._fitted.calibration.constant.device:
             with torch.inference_mode(False):
                 self._fitted = self._fitted.to(device)
@@ -140,35 +153,8 @@ class GAPA(MoveHooks, Calibrated):
         check_unsaved(model, gapa._fitted.posterior.plan.unsaved or {}, source)
         return gapa
 
-    def _call(self, inputs: Inputs) -> AnyPrediction:
-        pooled = self._fitted.posterior.plan.probes is not None
-        # The model may write into its inputs, and the user may once it has returned.
-        kept = inputs.map(torch.clone) if pooled else inputs
-        prediction = self._predict(inputs, pooled=True)
-        if not pooled:
-            return prediction
-
-        def variance() -> Tensor:
-            self._check_weights()
-            on_device = kept.map(lambda tensor: tensor.to(device_of(self.model), copy=True))
-            # The model may have been cast since.
-            on_device = (
-                on_device
-                if dtype == next(self.model.parameters()).dtype
-                else for_model(on_device, self.model) or on_device
-            )
-            return self._predict(on_device, pooled=False).variance.to(device)
-
-        # Probabilities need only the mean over the classes. Each logit's variance costs many passes.
-        device, dtype, deferred = (
-            prediction.mean.device,
-            next(self.model.parameters()).dtype,
-            Deferred(variance),
-        )
-        return prediction._with(variance=deferred, epistemic=deferred)
-
     def _predict(self, inputs: Inputs, *, pooled: bool) -> AnyPrediction:
-        method = self._method(pooled=pooled)
+        method = self._measuring(pooled)
         return method.predict(self._fitted.calibration, inputs)
 
     def export(
@@ -220,7 +206,7 @@ class GAPA(MoveHooks, Calibrated):
         return fingerprint(model) == self._fingerprint and hashes_of(model, self._unsaved) == self._unsaved
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_bound": None}
+        return super().__getstate__() | {"_bound": None, "_conversion": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy studies its own model at its first prediction. A release pickled `_fitted` as `_calibration`.
@@ -242,3 +228,4 @@ class GAPA(MoveHooks, Calibrated):
         self._watched = all_modules(self.model) if self._unsaved else self._names
         self._writes = weight_writes(self._watched)
         self._bound = self._network
+        self._conversion = Conversion(self._bound)
