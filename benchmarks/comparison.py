@@ -18,6 +18,7 @@ from benchmarks.intervals import coverage_by_fifth
 from benchmarks.rivals import REGRESSION_ONLY, rivals
 from benchmarks.sets import SETS, trained
 from benchmarks.timing import measured
+from gapa_lightning.core import predicting
 from gapa_lightning.core.conformal import is_reserved
 from gapa_lightning.core.fitted import Measurement
 from gapa_lightning.core.fitting import fit_calibration
@@ -44,9 +45,8 @@ def scores(fitted, splits, task):
     def predict(calibration, layout, split):
         rows = measure_rows(fitted, *splits[split])
         distance = None if rows.distance is None else rows.distance[:, 0]
-        return calibration.predict(
-            layout, rows.output, Measurement(rows.raw, distance, rows.features)
-        ), splits[split][1]
+        measurement = Measurement(rows.raw, distance, rows.features)
+        return predicting.predict(calibration, layout, rows.output, measurement), splits[split][1]
 
     for law in ("gaussian", "learned") if task == "regression" else ("gaussian",):
         if fitted.tune:

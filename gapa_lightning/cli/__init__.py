@@ -48,11 +48,11 @@ def main() -> None:
     header = [f"{CONFIG_HEADER} {CONFIG_VERSION}"]
     # The file and source line of a warning tell nothing to someone who wrote no code.
     usual_format, warnings.formatwarning = warnings.formatwarning, _one_line
-    warnings.filterwarnings("ignore", NOT_FOR_USERS)
     typed = sys.argv[1:]
     try:
         sys.argv[1:] = for_this_version(_with_run_config(typed), upgraded_config)
-        with nullcontext() if LOUD in typed else without_lightnings_advice():
+        with warnings.catch_warnings(), nullcontext() if LOUD in typed else without_lightnings_advice():
+            warnings.filterwarnings("ignore", NOT_FOR_USERS)
             RecalibratingCLI(
                 typed=typed,
                 trainer_class=RecalibratingTrainer,

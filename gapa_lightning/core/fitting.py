@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gapa_lightning.core.predicting import predict
 from gapa_lightning.core.bounds import extent_of
 from gapa_lightning.core.checks import check_channels
 from gapa_lightning.core.conformal import Conformal
@@ -48,7 +49,7 @@ def fit_calibration(
     conformal = Conformal.from_scores(scores.reshape(-1, *shape) if scores.ndim > 1 else scores)
     own = task.from_reserved(prediction, reserved, shape)
     fitted = replace(fitted.reshaped(shape, not task.has_classes), conformal=conformal, **own)
-    if task.has_classes or not (layout.positional or layout.channels > 1):
+    if not task.correlated or not (layout.positional or layout.channels > 1):
         return fitted
     if not layout.positional:
         parts = {name: getattr(screened, name).reshape(-1, *shape) for name in ("output", "target", "raw")}
@@ -95,7 +96,7 @@ def _predicted(fitted: Calibration, layout: OutputLayout, rows: ValidationRows) 
     if by_position is not None and features is not None:
         features = features.view(*by_position.shape, -1)
     measured = Measurement(rows.raw.double(), distance, features, by_position)
-    prediction = fitted.predict(layout, rows.output.double(), measured, rows.position)
+    prediction = predict(fitted, layout, rows.output.double(), measured, rows.position)
     return prediction if rows.log_counts is None else replace(prediction, _offsets=rows.log_counts)
 
 

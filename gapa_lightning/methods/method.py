@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gapa_lightning.core.predicting import predict
 from gapa_lightning.core.fitted import Calibration, Measurement
 from gapa_lightning.core.layout import OutputLayout
 from gapa_lightning.core.prediction import AnyPrediction
@@ -62,7 +63,7 @@ class Method(ABC):
             if mean.ndim < raw.ndim:
                 # The model has squeezed a batch of one.
                 measurement = measurement._replace(raw=raw.reshape(raw.shape[raw.ndim - mean.ndim :]))
-            return calibration.predict(self.layout, mean, measurement)
+            return predict(calibration, self.layout, mean, measurement)
 
 
 def labelled_rows(layout: OutputLayout, target: Tensor, unpadded: Tensor | None) -> Tensor:

@@ -44,7 +44,7 @@ class CalibrationOptions:
     noise: LawName = "learned"
     bounds: BoundsOption = None
     class_offsets: bool = False
-    task: TaskName | None = None
+    task: str | None = None
     unpack: Callable[[Any], Any] | None = None
     target: Callable[[Any], Any] | None = None
     output: int | str | list[int | str] | Callable[[Any], Any] | None = None

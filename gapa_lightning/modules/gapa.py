@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gapa_lightning.methods.gapa.training import LEARNING_RATE, PATIENCE, STEPS, batch_losses, check_interval, set_learning_rate
 from gapa_lightning.compat.lightning import save_hyperparameters
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.errors import GAPAError, check_positive
@@ -23,9 +24,6 @@ from gapa_lightning.observe.tracing.borrowing import borrowed
 from gapa_lightning.observe.tracing.call import UserCode
 from gapa_lightning.observe.tracing.fingerprints import check_unsaved
 from gapa_lightning.storage.files import StrPath
-
-# Optimiser steps between two looks at the validation data, if an epoch is not shorter.
-CHECK_STEPS = range(10, 101)
 
 
 @takes(GAPAOptions)
@@ -70,9 +68,9 @@ class GAPAModule(FrozenBackboneModule):
         backbone: nn.Module | None = None,
         backbone_checkpoint: StrPath | None = None,
         *,
-        steps: int = 1000,
-        learning_rate: float = 0.03,
-        patience: int = 5,
+        steps: int = STEPS,
+        learning_rate: float = LEARNING_RATE,
+        patience: int = PATIENCE,
         **options: Any,
     ) -> None:
         self.options = GAPAOptions(**options)
@@ -115,8 +113,7 @@ class GAPAModule(FrozenBackboneModule):
         trainer.fit_loop.setup_data()
         limit = trainer.estimated_stepping_batches
         self._total_steps = int(min(self.steps, limit) if limit > 0 else self.steps)
-        epoch = min(trainer.num_training_batches / trainer.accumulate_grad_batches, CHECK_STEPS[-1])
-        self._check_every = max(math.ceil(epoch), CHECK_STEPS[0])
+        self._check_every = check_interval(trainer.num_training_batches / trainer.accumulate_grad_batches)
         if len(training_loaders(trainer)) != 1:
             raise GAPAError("GAPAModule trains on one loader. Join the data sets with ConcatDataset.")
         val = validation_reader(trainer, self.options.calibrate_on)
@@ -134,13 +131,8 @@ class GAPAModule(FrozenBackboneModule):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         assert self._search is not None and self._setup is not None
-        parts = [self.anchor.new_zeros(0)]
-        with borrowed(self.network) as names:
-            for examples in self._splitter.training(RawBatch(batch, 0, self.global_step)):
-                seen = trace(self._setup.network, names, self._search.plan, examples.inputs)
-                loss = self._search.current.loss(seen, examples.target, self.global_step, self.options.robust)
-                parts.append(loss)
-        losses = torch.cat(parts)
+        parts = batch_losses(self._search, self._setup, RawBatch(batch, 0, batch_idx), self.global_step)
+        losses = torch.cat([self.anchor.new_zeros(0), *parts])
         # Dividing by the padded count keeps the mean of the ranks' gradients unbiased.
         rows = max(1, len(losses))
         loss = losses[: real_rows(self.trainer.train_dataloader, batch_idx, rows)].sum() / rows
@@ -164,9 +156,7 @@ class GAPAModule(FrozenBackboneModule):
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None
     ) -> None:
-        decay = (1 + math.cos(math.pi * min(1, self.global_step / self._total_steps))) / 2
-        for group in optimizer.param_groups:
-            group["lr"] = self.learning_rate * group["pace"] * decay
+        set_learning_rate(optimizer, self.learning_rate, self.global_step / self._total_steps)
         optimizer.step(closure=optimizer_closure)
         # Looking here, before any callback runs, lets a checkpoint of this step hold the result.
         done = self.global_step + 1

@@ -11,19 +11,9 @@ from gapa_lightning.compat.lightning import log_score
 from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.core.tasks import task_of
-from gapa_lightning.metrics import LOGGED
+from gapa_lightning.metrics import metrics_for
 from gapa_lightning.modules.trainer_data import flattened, ranks_of
 from gapa_lightning.observe.loading.reader import real_rows
-
-
-def metrics_for(prediction: Prediction) -> dict[str, Metric]:
-    """Whatever the prediction can be scored by. A name that ends in `_constant` is for its baseline."""
-    task = task_of(prediction)
-    kinds = {"accuracy": LOGGED["accuracy"]} if task.has_classes else {}
-    if getattr(prediction, "_temperature", True) is not None:
-        for suffix in ("",) if prediction._constant is None else ("", "_constant"):
-            kinds |= {name + suffix: LOGGED[name] for name in task.metrics}
-    return {name: kind(sync_on_compute=False).to(prediction.mean.device) for name, kind in kinds.items()}
 
 
 def predict_all(predictor: Callable[..., Prediction], calls: list[Inputs]) -> Prediction:

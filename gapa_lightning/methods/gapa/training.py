@@ -34,11 +34,11 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, first: float, progress: 
         group["lr"] = first * group["pace"] * decay
 
 
-def batch_losses(search: VariationalSearch, setup: FitSetup, batch: Any, step: int) -> list[Tensor]:
+def batch_losses(search: VariationalSearch, setup: FitSetup, batch: RawBatch, step: int) -> list[Tensor]:
     """The loss of each row of a training batch, in one tensor for each call of the network."""
     losses = []
     with borrowed(setup.network.model) as names:
-        for examples in setup.splitter.training(RawBatch(batch, 0, step)):
+        for examples in setup.splitter.training(batch):
             seen = trace(setup.network, names, search.plan, examples.inputs)
             losses.append(search.current.loss(seen, examples.target, step, setup.options.robust))
     return losses
@@ -50,11 +50,11 @@ def fit_variational(setup: FitSetup, train: Reader, loader: Any, steps: int) -> 
     optimizer = torch.optim.Adam(search.parameter_groups(), lr=LEARNING_RATE)
     interval = check_interval(_length(loader))
     batches = itertools.islice(_epochs(loader), steps)
-    for step, batch in enumerate(tqdm(batches, "GAPA: training", steps, False, disable=not train.progress)):
+    for step, (number, batch) in enumerate(tqdm(batches, "GAPA: training", steps, False, disable=not train.progress)):
         optimizer.zero_grad()
         # The backward pass may run checkpointed blocks of the model again.
         with borrowed(setup.network.model), torch.enable_grad():
-            if losses := batch_losses(search, setup, train.transfer(batch, 0), step):
+            if losses := batch_losses(search, setup, RawBatch(train.transfer(batch, 0), 0, number), step):
                 torch.cat(losses).mean().backward()
         set_learning_rate(optimizer, LEARNING_RATE, step / steps)
         optimizer.step()
@@ -74,12 +74,13 @@ def _length(loader: Any) -> float:
         return math.inf
 
 
-def _epochs(loader: Any) -> Iterator[Any]:
+def _epochs(loader: Any) -> Iterator[tuple[int, Any]]:
+    """Each batch with its number in its epoch."""
     while True:
         empty = True
-        for batch in loader:
+        for numbered in enumerate(loader):
             empty = False
-            yield batch
+            yield numbered
         if empty:
             raise GAPAError(
                 "The training loader gives no batch. Pass drop_last=False or a smaller batch_size."
