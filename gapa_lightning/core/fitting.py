@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gapa_lightning.core.predicting import predict
 from gapa_lightning.core.bounds import extent_of
 from gapa_lightning.core.checks import check_channels
 from gapa_lightning.core.conformal import Conformal
@@ -14,6 +13,7 @@ from gapa_lightning.core.familiarity import Familiarity
 from gapa_lightning.core.fitted import FLOOR, Calibration, Measurement
 from gapa_lightning.core.layout import OutputLayout
 from gapa_lightning.core.measured import ValidationRows
+from gapa_lightning.core.predicting import predict
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.core.tasks.base import Request, Task
 

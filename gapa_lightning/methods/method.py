@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gapa_lightning.core.predicting import predict
 from gapa_lightning.core.fitted import Calibration, Measurement
 from gapa_lightning.core.layout import OutputLayout
+from gapa_lightning.core.predicting import predict
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.core.rows import Inputs
 

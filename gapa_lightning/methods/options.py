@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from gapa_lightning.core.bounds import BoundsOption, plain_bounds
 from gapa_lightning.core.noise import LAWS, LawName
-from gapa_lightning.core.tasks import TASKS, TaskName
+from gapa_lightning.core.tasks import TASKS
 from gapa_lightning.core.tasks.base import Request
 from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.observe.tracing.call import UserCode

@@ -1,19 +1,24 @@
 """GAPA-Variational as a LightningModule."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.methods.gapa.training import LEARNING_RATE, PATIENCE, STEPS, batch_losses, check_interval, set_learning_rate
 from gapa_lightning.compat.lightning import save_hyperparameters
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.errors import GAPAError, check_positive
 from gapa_lightning.methods.gapa.model import GAPA
-from gapa_lightning.methods.gapa.plan import trace
 from gapa_lightning.methods.gapa.setup import FitSetup
+from gapa_lightning.methods.gapa.training import (
+    LEARNING_RATE,
+    PATIENCE,
+    STEPS,
+    batch_losses,
+    check_interval,
+    set_learning_rate,
+)
 from gapa_lightning.methods.gapa.variational_search import VariationalSearch
 from gapa_lightning.methods.options import GAPAOptions, takes
 from gapa_lightning.modules.frozen import FrozenBackboneModule

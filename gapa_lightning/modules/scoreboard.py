@@ -10,7 +10,6 @@ from torchmetrics import Metric
 from gapa_lightning.compat.lightning import log_score
 from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.core.rows import Inputs
-from gapa_lightning.core.tasks import task_of
 from gapa_lightning.metrics import metrics_for
 from gapa_lightning.modules.trainer_data import flattened, ranks_of
 from gapa_lightning.observe.loading.reader import real_rows

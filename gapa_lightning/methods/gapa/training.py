@@ -49,8 +49,10 @@ def fit_variational(setup: FitSetup, train: Reader, loader: Any, steps: int) -> 
     search = VariationalSearch.start(setup, train)
     optimizer = torch.optim.Adam(search.parameter_groups(), lr=LEARNING_RATE)
     interval = check_interval(_length(loader))
-    batches = itertools.islice(_epochs(loader), steps)
-    for step, (number, batch) in enumerate(tqdm(batches, "GAPA: training", steps, False, disable=not train.progress)):
+    batches = tqdm(
+        itertools.islice(_epochs(loader), steps), "GAPA: training", steps, False, disable=not train.progress
+    )
+    for step, (number, batch) in enumerate(batches):
         optimizer.zero_grad()
         # The backward pass may run checkpointed blocks of the model again.
         with borrowed(setup.network.model), torch.enable_grad():
