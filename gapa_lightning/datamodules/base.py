@@ -35,6 +35,10 @@ class TensorRows(Dataset[Pair]):
         return self.x.index_select(0, index), self.y.index_select(0, index)
 
 
+# Its name in pickles of the first release.
+Rows = TensorRows
+
+
 def already_collated(batch: Any) -> Any:
     return batch
 

@@ -25,7 +25,8 @@ from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.storage.files import StrPath, read_torch_file
 from gapa_lightning.storage.formats import VERSIONS, check_version
 
-# Configs of the first release name `table.module`, which Python looks for only inside a package.
+# In the first release this was a package. Its pickles and configs name modules inside it, and Python asks
+# `storage/class_paths.py` for those only if there is a path.
 __path__: list[str] = []
 
 

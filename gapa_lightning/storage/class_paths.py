@@ -1,46 +1,58 @@
-"""Pickles and configs name a class by the module that held it when they were written."""
+"""Pickles and configs name a class or a function by the module that held it when they were written.
 
+One whose module is gone is found here, by its name. A module that still exists keeps such a name itself.
+"""
+
+import functools
 import importlib
-import pkgutil
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 PACKAGE = "gapa_lightning"
-# Releases had these modules, or modules inside them.
-GONE = {
+# Modules of earlier releases that stored files name. Each stands for the modules inside it too.
+GONE = (
     "calibration",
+    "callbacks.handoff",
+    "conformal",
+    "datamodules.table",
     "gapa",
-    "nngp",
     "laplace",
     "loading",
-    "tracing",
-    "steps",
-    "tables",
+    "nngp",
+    "noise",
+    "options",
+    "prediction",
+    "ranks",
     "report",
+    "tables",
+    "tracing",
     "trainer",
-}
-GONE |= {"options", "conformal", "noise", "prediction", "callbacks.handoff", "datamodules.table.module"}
+)
 # No two of our classes share a name, so only one that was renamed needs an entry.
 RENAMED = {
     "callbacks.handoff.Handoff": "SpawnResult",
-    "noise.NoiseLaw": "GaussianMixture",
+    "datamodules.table.options.Options": "TableOptions",
+    "datamodules.table.reading.Learnt": "LearntTable",
     "gapa.calibration.Calibration": "FittedGAPA",
     "gapa.chain.Chain": "Dropped",
     "gapa.head.Head": "Calibration",
     "gapa.options.Options": "GAPAOptions",
     "gapa.search.Search": "VariationalSearch",
     "nngp.calibration.Calibration": "PickledCalibration",
+    "noise.NoiseLaw": "GaussianMixture",
 }
+# These need pandas, so `import gapa_lightning` leaves them out.
+LAZY = ("datamodules", "callbacks.report")
 
 
 class Dropped:
     """What a pickle holds and this release no longer uses."""
 
 
-class _ReleasedModules:
-    """Python asks it last, for a module that does not exist. It answers only for those that once did."""
+class _GoneModules:
+    """Python asks this finder last, so only about a module that does not exist."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         gone = any(f"{name}.".startswith(f"{PACKAGE}.{old}.") for old in GONE)
@@ -50,21 +62,24 @@ class _ReleasedModules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__getattr__"] = lambda name: _current(module.__name__, name)
+        vars(module)["__getattr__"] = functools.partial(_successor, module.__name__)
 
 
-def _current(module: str, name: str) -> Any:
+def _successor(module: str, name: str) -> Any:
     wanted = RENAMED.get(f"{module}.{name}".removeprefix(f"{PACKAGE}."), name)
-    if not wanted.startswith("__"):
-        loaded = [home for home in sys.modules if home.startswith(f"{PACKAGE}.")]
-        tables = importlib.import_module(PACKAGE).__path__[0] + "/datamodules"
-        lazy = (found.name for found in pkgutil.walk_packages([tables], f"{PACKAGE}.datamodules."))
-        for homes in (loaded, lazy):
-            for home in homes:
-                found = vars(importlib.import_module(home)).get(wanted)
-                if getattr(found, "__module__", None) == home:
-                    return found
-    raise AttributeError(f"{module} was private to an earlier release, and has no {name}.")
+    if not name.startswith("__") and not _definitions(wanted):
+        for part in LAZY:
+            importlib.import_module(f"{PACKAGE}.{part}")
+    if len(found := _definitions(wanted)) != 1:
+        raise AttributeError(f"{module} was private to an earlier release, and has no {name}.")
+    return found[0]
 
 
-sys.meta_path.append(_ReleasedModules())
+def _definitions(name: str) -> list[Any]:
+    """The classes and functions of this name that the package's imported modules define."""
+    ours = {home: module for home, module in sys.modules.copy().items() if home.startswith(f"{PACKAGE}.")}
+    values = {home: vars(module).get(name) for home, module in ours.items()}
+    return [value for home, value in values.items() if getattr(value, "__module__", None) == home]
+
+
+sys.meta_path.append(_GoneModules())

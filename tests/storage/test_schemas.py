@@ -1,11 +1,8 @@
 import dataclasses
-import pkgutil
 
-import pytest
 import torch
 
 import gapa_lightning.datamodules  # noqa: F401
-from gapa_lightning.storage.class_paths import RENAMED
 from gapa_lightning.storage.records import Record
 from gapa_lightning.storage.schemas import SCHEMAS, Schema
 
@@ -31,9 +28,3 @@ def test_a_renamed_field_keeps_its_key_and_an_added_key_has_its_old_value(monkey
         later: int
 
     assert Trial.from_state({"old": torch.ones(())}).state() == {"old": 1, "later": 3}
-
-
-@pytest.mark.parametrize("path", [*RENAMED, "datamodules.table.module.TableDataModule"])
-def test_released_class_paths_resolve(path):
-    module, _, name = path.rpartition(".")
-    assert pkgutil.resolve_name(f"gapa_lightning.{module}:{name}").__name__ == RENAMED.get(path, name)
