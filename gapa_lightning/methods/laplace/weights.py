@@ -1,5 +1,7 @@
 """Which weights get a posterior, where laplace-torch's own choice would fail or be wrong."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -24,7 +26,7 @@ def choose_weights(network: nn.Module, x: Tensor, method: str, task: str) -> lis
     leaves = [m for m in network.modules() if isinstance(m, FACTORED) or not any(m.children())]
     hooks = [layer.register_forward_hook(keep) for layer in leaves]
     names = {parameter: name for name, parameter in network.named_parameters()}
-    with torch.enable_grad(), without_cudnn():
+    with torch.enable_grad(), nullcontext() if x.is_cpu else without_cudnn():
         output = network(x)
         gradients = torch.autograd.grad(output.sum(), list(names), allow_unused=True)
     for hook in hooks:
