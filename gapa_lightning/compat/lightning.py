@@ -1,5 +1,6 @@
 """Lightning's private names, and behaviour that differs between its versions."""
 
+import dataclasses
 import inspect
 import logging
 import sys
@@ -174,7 +175,8 @@ def save_hyperparameters(module: LightningModule, options: Any) -> None:
         signature = inspect.getargvalues(caller)
         values = {name: signature.locals[name] for name in signature.args[1:]}
         # Code is never stored.
-        values |= {name: None if callable(value) else value for name, value in vars(options).items()}
+        given = {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+        values |= {name: None if callable(value) else value for name, value in given.items()}
         for of_subclass in parsing.collect_init_args(caller.f_back, [], True, (LightningModule,)):
             values |= of_subclass
     parsing.save_hyperparameters(module, given_hparams=values)

@@ -5,6 +5,7 @@ that was recorded inside, and puts a node in its place that `autograd.grad` cann
 that is a view and is marked as not differentiable. So each tensor made in the block becomes such a view.
 """
 
+import functools
 import sys
 import weakref
 from collections.abc import Callable
@@ -52,16 +53,18 @@ class ReentrantBlocks:
             if frame.f_code is CheckpointFunction.forward.__code__:
                 block = frame.f_locals["ctx"]
                 if not hasattr(block, "views"):
-                    self._start(block, frame.f_locals["args"])
+                    self._start(block, frame.f_locals["run_function"], frame.f_locals["args"])
                 blocks.append(block)
             frame = frame.f_back
         return blocks
 
-    def _start(self, block: Any, inputs: tuple[Any, ...]) -> None:
+    def _start(self, block: Any, function: Callable[..., Any], inputs: tuple[Any, ...]) -> None:
         block.views = []
         # A block may return an input as it is, such as a mask.
         block.mark_non_differentiable(*(x for x in inputs if isinstance(x, Tensor) and not x.requires_grad))
-        # No output refers to the `ctx`, so it is freed as the block returns.
+        # Any other such input still gets this block's node, whose backward pass is looked up here.
+        block.apply = _passing_on(function, inputs)
+        # Without that, no output refers to the `ctx`, so it is freed as the block returns.
         self.endings.append(weakref.finalize(block, self._end, block.views))
 
     def _end(self, views: list[Tensor]) -> None:
@@ -74,3 +77,21 @@ class ReentrantBlocks:
         """After an error, a traceback may keep a block alive."""
         for ending in self.endings:
             ending.detach()
+
+
+def _passing_on(function: Callable[..., Any], inputs: tuple[Any, ...]) -> Callable[..., tuple[Any, ...]]:
+    """A backward pass that hands each input the gradients of the outputs that are that very tensor."""
+
+    @functools.cache
+    def places() -> list[list[int]]:
+        with torch.no_grad():
+            result = function(*inputs)
+        outputs = result if isinstance(result, tuple) else (result,)
+        tracked = [(i, y) for i, y in enumerate(outputs) if isinstance(y, Tensor) and y.requires_grad]
+        return [[i for i, y in tracked if y is x] for x in inputs]
+
+    def backward(*gradients: Tensor) -> tuple[Any, ...]:
+        # The Function's first two arguments are the block and a flag.
+        return None, None, *(sum(gradients[i] for i in found) if found else None for found in places())
+
+    return backward
