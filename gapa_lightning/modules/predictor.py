@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ class PredictorModule(EitherModule):
 
     __call__: Callable[..., AnyPrediction]
     # Its checkpoints' entry in `VERSIONS`.
-    kind = "nngp"
+    kind: ClassVar[str]
     # The command line's --calibration, which takes the place of the checkpoint's own.
     _calibration_file: StrPath | None = None
 

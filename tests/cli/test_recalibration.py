@@ -48,7 +48,13 @@ BACKBONE = ["--model.backbone_checkpoint", CHECKPOINT]
 
 
 @pytest.mark.parametrize(
-    "model", [["GAPAModule", *BACKBONE, "--model.steps", 1], ["LaplaceModule", *BACKBONE]], ids=lambda m: m[0]
+    "model",
+    [
+        ["GAPAModule", *BACKBONE, "--model.steps", 1],
+        ["LaplaceModule", *BACKBONE],
+        ["NNGPModule", "--model.depth", 1, "--model.weight_variance", 1, "--model.bias_variance", 1],
+    ],
+    ids=lambda m: m[0],
 )
 def test_each_module_is_recalibrated_too(shown, model):
     data = ["--data", "TableDataModule", "--data.path", "houses.csv", "--data.target", "price"]

@@ -49,10 +49,9 @@ def fit_variational(setup: FitSetup, train: Reader, loader: Any, steps: int) -> 
     search = VariationalSearch.start(setup, train)
     optimizer = torch.optim.Adam(search.parameter_groups(), lr=LEARNING_RATE)
     interval = check_interval(_length(loader))
-    batches = tqdm(
-        itertools.islice(_epochs(loader), steps), "GAPA: training", steps, False, disable=not train.progress
-    )
-    for step, (number, batch) in enumerate(batches):
+    batches = itertools.islice(_epochs(loader), steps)
+    shown = tqdm(batches, "GAPA: training", steps, False, disable=not train.progress)
+    for step, (number, batch) in enumerate(shown):
         optimizer.zero_grad()
         # The backward pass may run checkpointed blocks of the model again.
         with borrowed(setup.network.model), torch.enable_grad():
