@@ -1,12 +1,14 @@
 """The rules of docs/architecture.md, checked on the source."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 
+import pytest
 import torch
 from lightning.pytorch import LightningModule
 from lightning.pytorch.cli import LightningCLI
@@ -55,6 +57,33 @@ def test_imports_run_one_way():
     assert len(pairs) > 100
     wrong = [(path, to) for path, to in pairs if to != part_of(path) and LEVELS[to] <= LEVELS[part_of(path)]]
     assert wrong == []
+
+
+def file_of(name):
+    """The file of ours that holds a dotted name."""
+    path = Path(*name.split(".")[1:])
+    options = (file for stem in (path, *path.parents) for file in (Path(f"{stem}.py"), stem / "__init__.py"))
+    return next(file for file in options if file in TREES)
+
+
+def imported_files(tree):
+    """With those that only a function or a type checker imports."""
+    return {file_of(name) for name in imports(tree) if name.split(".")[0] == "gapa_lightning"}
+
+
+def test_no_files_import_one_another_in_a_circle():
+    graph = {path: imported_files(tree) for path, tree in TREES.items()}
+    assert Path("core/tasks/__init__.py") in graph[Path("core/layout.py")]
+    # Its error lists the circle.
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+@pytest.mark.parametrize("method", ["gapa", "nngp", "laplace"])
+def test_no_other_method_imports_a_method_nor_does_what_they_share(method):
+    folder = Path("methods", method)
+    users = {path for path, tree in TREES.items() if any(folder in f.parents for f in imported_files(tree))}
+    assert users
+    assert [path for path in users if part_of(path) == "methods" and folder not in path.parents] == []
 
 
 def test_only_the_shells_and_compat_import_lightning():

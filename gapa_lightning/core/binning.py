@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-# With more classes than this, rows are binned.
+# With more classes than this, a value for each costs too much: logits are binned, and their variances pooled.
 MANY_CLASSES = 1024
 # A logit's bin goes by the root of its distance below the largest, so the bins that matter are narrow.
 BINS, BINS_PER_ROOT = 320, 40

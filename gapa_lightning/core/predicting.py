@@ -50,7 +50,8 @@ def predict(
         features = features.view(-1, *[1] * (mean.ndim - 1), features.shape[-1])
     if position is None and noise is not None and noise.steps:
         position = _steps(noise, layout, mean)
-    seen = Conditions(mean, raw, added + constant, distance, unfamiliar, features, position)
+    total = layout.task.pooled(added, layout.class_axis) + constant
+    seen = Conditions(mean, raw, total, distance, unfamiliar, features, position)
     batch = OutputBatch(seen, added, floor, layout.positional, layout.class_axis, layout.link)
     return layout.task.predict(calibration, batch, **shared)
 

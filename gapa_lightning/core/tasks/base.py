@@ -39,8 +39,8 @@ class OutputBatch(NamedTuple):
     """What a task makes a prediction from.
 
     Attributes:
-        seen: The model's output, and the total without its floor.
-        added: That total without its constant too.
+        seen: The model's output, and the `pooled` total without its floor.
+        added: What the variance and the distance add to the total, for each output.
         floor: What the total gains far from the data.
         positional, class_axis, link: As in `OutputLayout`.
     """

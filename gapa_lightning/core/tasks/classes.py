@@ -141,12 +141,13 @@ class Binary(Task, name="binary"):
         return {"class_scores": ClassScores.from_scores(prediction._nonconformity(target), classes, shape)}
 
     def predict(self, fitted: Calibration, batch: OutputBatch, **shared: Any) -> Any:
-        added = batch.added if batch.floor is None else batch.added + batch.floor
-        temperature = (fitted.constant.to(added.dtype) + self.pooled(added, batch.class_axis)).sqrt()
+        total, added = batch.seen.total, batch.added
+        if batch.floor is not None:
+            total, added = total + batch.floor, added + batch.floor
         shared |= {"_constant": fitted.baseline.sqrt(), "_class_axis": batch.class_axis, "_link": batch.link}
         shared |= {"_offsets": fitted.offsets, "_class_scores": fitted.class_scores}
         variance = added / PROBIT
-        return ClassPrediction(batch.seen.mean, variance, variance, _temperature=temperature, **shared)
+        return ClassPrediction(batch.seen.mean, variance, variance, _temperature=total.sqrt(), **shared)
 
 
 class Classification(Binary, name="classification"):
