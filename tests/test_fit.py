@@ -110,8 +110,8 @@ def test_a_saved_calibration_predicts_the_same(model, method):
 def test_a_failed_save_keeps_the_earlier_file(model, gapa, monkeypatch):
     gapa.save("uncertainty.pt")
 
-    def fail(content, path):
-        Path(path).write_text("half")
+    def fail(content, file):
+        file.write(b"half")
         raise OSError("disk full")
 
     monkeypatch.setattr(torch, "save", fail)

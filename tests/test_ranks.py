@@ -95,9 +95,7 @@ def test_the_module_on_two_ranks_learns_what_one_does_from_the_same_batches(acce
 def test_a_fault_that_only_one_rank_sees_stops_both():
     train, val = loaders(mlp())
     val.dataset.tensors[1][70] = torch.inf
-    with pytest.raises(
-        torch.multiprocessing.ProcessRaisedException, match="validation targets hold infinity"
-    ):
+    with pytest.raises(torch.multiprocessing.ProcessRaisedException, match="targets hold infinity"):
         trainer(callbacks=[gl.GAPACallback()], devices=2, strategy=QUICK).fit(Regressor(), train, val)
 
 

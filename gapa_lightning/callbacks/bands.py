@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from gapa_lightning.callbacks.predictors import find_predictor
+from gapa_lightning.callbacks.predictors import tested_rows
 from gapa_lightning.compat.twins import EitherCallback
 from gapa_lightning.errors import GAPAError, check_positive
 from gapa_lightning.methods.gapa.model import GAPA
@@ -61,9 +61,8 @@ class BandPlotter(EitherCallback):
     ) -> None:
         if batch_idx or dataloader_idx or not trainer.is_global_zero:
             return
-        predictor, splitter = find_predictor(trainer, pl_module)
-        examples = splitter.test(RawBatch(batch))[0]
-        inputs, y = examples.inputs, examples.target
+        predictor, (first, *_) = tested_rows(trainer, pl_module, RawBatch(batch))
+        inputs, y = first.inputs, first.target
         if len(inputs.args) != 1 or inputs.kwargs or not isinstance(x := inputs.args[0], Tensor):
             raise GAPAError("BandPlotter needs a model that takes one tensor. Remove this callback.")
         if x[0].numel() == y[0].numel() == 1 and torch.is_floating_point(y):

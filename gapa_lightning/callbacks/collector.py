@@ -21,40 +21,27 @@ class PredictionCollector:
         self.parts: dict[int, list[Prediction]] = {}
         self.joined: list[Prediction] | None = None
         self.failure: str | None = None
-        # The prediction of the batch in hand, or the reason why it has none.
-        self.latest: Prediction | Exception | None = None
         callbacks = [] if trainer is None else callbacks_of(trainer)
-        self.writes = any(hasattr(callback, "_on_idle_batch") for callback in callbacks)
+        writes = any(hasattr(callback, "_on_idle_batch") for callback in callbacks)
         # A run that writes its results as they come may have more of them than memory holds.
-        streams = self.writes or any(is_a(c, "callbacks.BasePredictionWriter") for c in callbacks)
+        streams = writes or any(is_a(c, "callbacks.BasePredictionWriter") for c in callbacks)
         if trainer is not None and streams and not returns_predictions(trainer):
             self.failure = (
                 "This run wrote its predictions as they came, and kept none. Call gapa.predict(loader)."
             )
 
     def add(self, loader: int, predict: Callable[[], Prediction]) -> None:
-        if self.failure is not None and not self.writes:
+        if self.failure is not None:
             return
         try:
-            self.latest = predict()
+            self.parts.setdefault(loader, []).append(predict().to("cpu"))
         except Exception as error:
-            self.latest, self.failure = (
-                error,
-                f"The batches got no error bars. {type(error).__name__}: {error}",
-            )
-        else:
-            if self.failure is None:
-                self.parts.setdefault(loader, []).append(self.latest.to("cpu"))
-
-    def current(self) -> Prediction:
-        if not isinstance(self.latest, Prediction):
-            raise self.latest or GAPAError("No batch has been predicted. Call trainer.predict.")
-        return self.latest
+            self.failure = f"The batches got no error bars. {type(error).__name__}: {error}"
 
     def finish(self, trainer: Trainer) -> None:
         """All ranks call it together, and all get every row."""
         loaders, parts = flattened(trainer.predict_dataloaders), self.parts
-        self.parts, self.latest = {}, None
+        self.parts = {}
         own = [(parts.get(index, []), _items(loader, trainer)) for index, loader in enumerate(loaders)]
         shares = ranks_of(trainer).gather(lambda: (self.failure, [] if self.failure else own))
         self.failure = next((failure for failure, _ in shares if failure), None)

@@ -11,8 +11,9 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.seed import isolate_rng
-from torch import Tensor, nn
+from torch import nn
 
+from gapa_lightning.callbacks.batches import WatchedBatch
 from gapa_lightning.callbacks.checkpoints import STOPPED_EARLY, RunCheckpoints, monitor_of
 from gapa_lightning.callbacks.collector import PredictionCollector
 from gapa_lightning.callbacks.results import Results
@@ -24,16 +25,16 @@ from gapa_lightning.compat.lightning import (
     rank_zero_warn,
 )
 from gapa_lightning.compat.twins import EitherCallback
-from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.methods.gapa.fitting import check_data, fit_free
 from gapa_lightning.methods.gapa.loading import restore
 from gapa_lightning.methods.gapa.model import GAPA
-from gapa_lightning.methods.gapa.setup import FitSetup, user_code
+from gapa_lightning.methods.gapa.setup import FitSetup
 from gapa_lightning.methods.options import GAPAOptions, takes
+from gapa_lightning.methods.study import user_code
 from gapa_lightning.modules import trainer_data as data
 from gapa_lightning.modules.predictor import PredictorModule
-from gapa_lightning.modules.scoreboard import Scoreboard, predict_all
+from gapa_lightning.modules.scoreboard import Scoreboard
 from gapa_lightning.modules.trainer_data import check_strategy, ranks_of
 from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS, no_validation_error
 from gapa_lightning.observe.loading.reader import RawBatch, Reader, check_rereadable, is_in_memory
@@ -44,6 +45,9 @@ from gapa_lightning.observe.tracing.copying import check_copy, frozen_copy, has_
 from gapa_lightning.observe.tracing.fingerprints import fingerprint
 from gapa_lightning.storage.files import read_torch_file
 from gapa_lightning.storage.naming import calibration_name, find_calibration, near, not_found_error
+
+# Before training, a step is checked on this many validation batches.
+CHECKED_BATCHES = 32
 
 
 @takes(GAPAOptions)
@@ -73,17 +77,18 @@ class GAPACallback(EitherCallback):
 
     # The command line's --calibration, which takes the place of the file beside the checkpoint.
     _calibration_file: Path | None = None
+    _trial_is_due = False
+    # Only during a test or predict loop: how its batches are read, and the batch in hand.
+    _splitter: Splitter | None = None
+    _batch: WatchedBatch | None = None
 
     def __init__(self, *, weights: Literal["best", "last"] | None = None, **options: Any) -> None:
         check_choice("weights", weights, ("best", "last", None))
         self._weights, self._options = weights, GAPAOptions(**options)
         self._results, self._scoreboard = Results(), Scoreboard()
-        # Only during a test or predict loop: how batches are read, and for the report the one just tested.
-        self._splitter: Splitter | None = None
-        self._tested: tuple[Prediction, Tensor] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_splitter": None, "_tested": None}
+        return vars(self) | {"_splitter": None, "_batch": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _splitter=None)
@@ -142,6 +147,7 @@ class GAPACallback(EitherCallback):
             check_forward(pl_module)
         if stage != "fit":
             return
+        self._trial_is_due = True
         if not has_validation(trainer):
             raise no_validation_error()
         if self._weights == "best" and monitor_of(trainer) is None and not is_dev_run(trainer):
@@ -153,19 +159,22 @@ class GAPACallback(EitherCallback):
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A step that calls a missing `forward` would fail in the check, with no word of a remedy.
         if not has_forward(pl_module) and not has_lazy_layers(pl_module):
-            with _aside(trainer, pl_module):
-                self._study(trainer, frozen_copy(pl_module))
+            self.on_train_start(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self._trial_is_due:
+            return
+        self._trial_is_due = False
         with _aside(trainer, pl_module):
             setup = self._study(trainer, frozen_copy(pl_module))
             _check_copy(pl_module, setup.network.model, setup)
-            loaders = data.training_loaders(trainer)
+            loaders, call = data.training_loaders(trainer), setup.network.call
             for loader in loaders:
                 check_rereadable("training", loader)
-            check_data(setup, setup.val, MIN_VALIDATION_ROWS)
+            val = setup.val if call.targets_from == "form" else setup.val.first(CHECKED_BATCHES)
+            check_data(setup, val, MIN_VALIDATION_ROWS * val.is_whole)
             # Reading any other training data might advance its own random state, and so change the run.
-            if all(map(is_in_memory, loaders)):
+            if all(map(is_in_memory, loaders)) and (call.plain or call.targets_from == "form"):
                 check_data(setup, data.training_reader(trainer, 1).using(setup.splitter.training))
 
     def _study(self, trainer: Trainer, model: LightningModule, train: Reader | None = None) -> FitSetup:
@@ -275,13 +284,19 @@ class GAPACallback(EitherCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        # Before the step, which may change the batch, as by popping its labels.
-        assert self._splitter is not None
-        parts, self._tested = self._splitter.test(RawBatch(batch, dataloader_idx, batch_idx)), None
-        if parts:
-            prediction = predict_all(self.gapa, [part.inputs.map(torch.clone) for part in parts])
-            self._tested = prediction, torch.cat([part.target for part in parts])
-            self._scoreboard.update(trainer.test_dataloaders, dataloader_idx, batch_idx, *self._tested)
+        self._watch("test_step", RawBatch(batch, dataloader_idx, batch_idx))
+
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if tested := self._watched.tested:
+            self._scoreboard.update(trainer.test_dataloaders, dataloader_idx, batch_idx, *tested)
 
     def on_predict_batch_start(
         self,
@@ -291,20 +306,40 @@ class GAPACallback(EitherCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        def predict() -> Prediction:
-            assert self._splitter is not None
-            calls = self._splitter.inputs(RawBatch(batch, dataloader_idx, batch_idx), predicting=True)
-            return predict_all(self.gapa, [inputs.map(torch.clone) for inputs in calls])
+        self._watch("predict_step", RawBatch(batch, dataloader_idx, batch_idx))
 
-        self._results.collector.add(dataloader_idx, predict)
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        self._results.collector.add(dataloader_idx, lambda: self._watched.predicted)
+
+    def _watch(self, step: str, raw: RawBatch) -> None:
+        assert self._splitter is not None
+        self._batch = WatchedBatch(self.gapa, self._splitter, step, raw)
+
+    @property
+    def _watched(self) -> WatchedBatch:
+        assert self._batch is not None
+        return self._batch
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._batch is not None:
+            self._batch.step.cancel()
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._scoreboard.log(pl_module, f"test_gapa_{self._label(trainer)}".rstrip("_"))
-        self._tested = None
 
     @torch.inference_mode(False)
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._splitter = None
+        assert self._splitter is not None
+        self._splitter.close()
+        self._splitter = self._batch = None
         self.gapa.cpu()
 
     @torch.inference_mode(False)

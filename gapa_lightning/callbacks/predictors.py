@@ -9,11 +9,10 @@ from torch import Tensor
 from gapa_lightning.callbacks.gapa import GAPACallback
 from gapa_lightning.compat.lightning import callbacks_of
 from gapa_lightning.core.prediction import Prediction
+from gapa_lightning.core.rows import Rows
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.modules.predictor import PredictorModule
-from gapa_lightning.modules.scoreboard import predict_all
 from gapa_lightning.observe.loading.reader import RawBatch
-from gapa_lightning.observe.steps.splitter import Splitter
 
 
 def has_error_bars(callbacks: Iterable[Callback], pl_module: LightningModule) -> bool:
@@ -27,16 +26,15 @@ def check_error_bars(trainer: Trainer, pl_module: LightningModule) -> None:
         )
 
 
-def find_predictor(
-    trainer: Trainer, pl_module: LightningModule
-) -> tuple[Callable[..., Prediction], Splitter]:
-    """During a test or predict loop. Of several GAPACallbacks it is the first's."""
+def tested_rows(
+    trainer: Trainer, pl_module: LightningModule, batch: RawBatch
+) -> tuple[Callable[..., Prediction], list[Rows]]:
+    """What gives the error bars, and the rows of the test step that has just run."""
     check_error_bars(trainer, pl_module)
     if isinstance(pl_module, PredictorModule):
-        return getattr(pl_module, "gapa", pl_module), pl_module._splitter
-    callback = _gapa_callback(trainer)
-    assert callback._splitter is not None
-    return callback.gapa, callback._splitter
+        return getattr(pl_module, "gapa", pl_module), pl_module._splitter.test(batch)
+    watched = _gapa_callback(trainer)._watched
+    return watched.gapa, watched.rows
 
 
 def tested_batch(
@@ -45,16 +43,17 @@ def tested_batch(
     """The prediction and the target of the test step that has just returned `outputs`, if it had any."""
     if isinstance(pl_module, PredictorModule):
         return outputs and (outputs["prediction"], outputs["target"])
-    return _gapa_callback(trainer)._tested
+    return _gapa_callback(trainer)._watched.tested
 
 
 def predicted_batch(trainer: Trainer, pl_module: LightningModule, batch: RawBatch) -> Prediction:
     """The prediction for the batch of the predict step that has just run."""
-    predictor, splitter = find_predictor(trainer, pl_module)
+    check_error_bars(trainer, pl_module)
     if isinstance(pl_module, PredictorModule):
-        return predict_all(predictor, splitter.inputs(batch))
-    return _gapa_callback(trainer)._results.collector.current()
+        return pl_module._predict(pl_module._splitter.inputs(batch, predicting=True))
+    return _gapa_callback(trainer)._watched.predicted
 
 
 def _gapa_callback(trainer: Trainer) -> GAPACallback:
+    """Of several it is the first."""
     return next(c for c in callbacks_of(trainer) if isinstance(c, GAPACallback))

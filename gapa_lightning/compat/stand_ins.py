@@ -39,22 +39,24 @@ class Absorber:
 class StandInTrainer:
     """One process in an evaluation loop. It tells the real Trainer's plain values, and changes nothing."""
 
-    def __init__(self, real: Any, stage: str, module: Any, datamodule: Any) -> None:
+    def __init__(self, real: Any, stage: str, module: Any, datamodule: Any, trial: bool) -> None:
         self._real, self.datamodule, self.strategy = real, datamodule, SingleDeviceStrategy(module.device)
         self.model = self.lightning_module = module
         self.state = SimpleNamespace(stage=STAGES[stage], fn=Absorber())
         self.validating, self.testing, self.predicting = (stage == name for name in STAGES)
-        self.evaluating = not self.predicting
+        self.evaluating, self.sanity_checking = not self.predicting, trial
         # What only the first rank does is printing and writing.
-        self.training = self.sanity_checking = self.is_global_zero = False
-        self.world_size, self.global_rank, self.local_rank = 1, 0, 0
+        self.training = self.is_global_zero = False
+        # Its rank names the files that a step writes, but it has no other process to wait for.
+        self.world_size = 1
         self.loggers = [Absorber()] if real is None or real.loggers else []
         self.logger = next(iter(self.loggers), None)
         if real is None:
-            self.current_epoch = self.global_step = 0
+            self.current_epoch = self.global_step = self.global_rank = self.local_rank = 0
 
     def __getattr__(self, name: str) -> Any:
-        value = getattr(vars(self).get("_real"), name)
+        real = vars(self).get("_real")
+        value = getattr(Absorber() if real is None else real, name)
         if isinstance(value, int | float | str | None) or name.endswith("dataloaders"):
             return value
         return value.copy() if name.endswith(("_metrics", "_batches")) else Absorber()

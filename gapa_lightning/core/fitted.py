@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -61,11 +61,6 @@ class Calibration(Record, schema="calibration"):
     @property
     def weights(self) -> Tensor:
         return torch.stack([self.constant, self.raw_weight, self.distance_weight])
-
-    def predict(self, layout: Any, mean: Tensor, measured: Measurement, position: Any = None) -> Any:
-        from gapa_lightning.core.predicting import predict
-
-        return predict(self, layout, mean, measured, position)
 
     @cached_property
     def weights_as(self) -> Callable[[torch.dtype], list[Tensor]]:

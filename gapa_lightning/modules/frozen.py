@@ -13,9 +13,9 @@ from gapa_lightning.compat.torch import MoveHooks
 from gapa_lightning.compat.twins import is_a, written_class
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.gapa.model import GAPA
-from gapa_lightning.methods.gapa.setup import user_code
 from gapa_lightning.methods.laplace.model import Laplace
 from gapa_lightning.methods.options import CalibrationOptions
+from gapa_lightning.methods.study import user_code
 from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.modules.trainer_data import check_strategy

@@ -9,12 +9,12 @@ from gapa_lightning.compat.lightning import save_hyperparameters
 from gapa_lightning.core.prediction import AnyPrediction, Prediction
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.errors import GAPAError, check_choice, check_positive
-from gapa_lightning.methods.gapa.setup import FitSetup
 from gapa_lightning.methods.laplace.approximation import METHODS, import_laplace
 from gapa_lightning.methods.laplace.fitting import LaplaceOptions, fit_laplace
 from gapa_lightning.methods.laplace.measuring import only_input
 from gapa_lightning.methods.laplace.model import FittedLaplace, Laplace
-from gapa_lightning.methods.options import CalibrationOptions, GAPAOptions, takes
+from gapa_lightning.methods.options import CalibrationOptions, takes
+from gapa_lightning.methods.study import study
 from gapa_lightning.modules.frozen import FrozenBackboneModule
 from gapa_lightning.modules.trainer_data import training_reader, validation_reader
 from gapa_lightning.observe.tracing.call import BoundCall, Call, UserCode
@@ -115,8 +115,7 @@ class LaplaceModule(FrozenBackboneModule):
             return
         train = training_reader(trainer, self.train_rows or STREAM_BATCHES)
         val = validation_reader(trainer, self.options.calibrate_on)
-        shared = GAPAOptions(**vars(self.options), joint=False)
-        setup = FitSetup.study(self.network, val, shared, trainer, self._code, train=train)
+        setup = study(self.network, val, self.options, trainer, self._code, train)
         own = LaplaceOptions(self.method, self.inducing_points, self.train_rows, self.val_rows, self.seconds)
         self._fitted = fit_laplace(setup, train, own).to("cpu")
         self._forget()

@@ -82,7 +82,8 @@ def test_what_can_be_known_fails_before_the_first_step(data):
         ("validation inputs hold NaN", Regressor(), train, loader(holed, y), {}),
         ("training inputs hold NaN", Regressor(), loader(holed, y, shuffle=True), val, {}),
         ("training targets hold infinity", Regressor(), loader(x, y / 0), val, {}),
-        ("targets have shape", Regressor(), train, loader(x, x), {}),
+        ("each prediction with several targets", Regressor(), train, loader(x, x), {}),
+        ("each prediction with several targets", Regressor(), train, loader(x, y[:, 0]), {}),
         ("monitors a score", Regressor(), train, val, {"weights": "best"}),
     ]
     for message, *arguments, options in faults:

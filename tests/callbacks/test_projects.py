@@ -6,12 +6,14 @@ import random
 import socket
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import lightning
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from lightning.pytorch import LightningDataModule, LightningModule, seed_everything
 from lightning.pytorch.callbacks import (
     EarlyStopping,
@@ -340,8 +342,15 @@ def test_a_forward_that_reads_the_trainer_gets_an_error_and_no_wrong_mean(data):
 def test_a_bad_label_in_a_late_batch_stops_the_run_before_training():
     x, y = torch.randn(400, 3), torch.randint(3, (400,))
     y[-1] = -1
-    with pytest.raises(gl.GAPAError, match="label -1"):
-        calibrated(Regressor(mlp(outputs=3)), loader(x, y.clamp_min(0)), loader(x, y), num_sanity_val_steps=0)
+    module = Regressor(mlp(outputs=3))
+    module.training_step = types.MethodType(
+        lambda self, batch: F.cross_entropy(self(batch[0]), batch[1]), module
+    )
+    data = loader(x, y.clamp_min(0)), loader(x, y)
+    for options, message in (({}, "Target -1"), ({"unpack": tuple}, "label -1")):
+        with pytest.raises((gl.GAPAError, IndexError), match=message):
+            calibrated(module, *data, options=options, num_sanity_val_steps=0)
+        assert module.global_step == 0
 
 
 def test_lazy_layers_work_once_called_and_are_named_before_that():
@@ -363,6 +372,8 @@ def test_a_forward_that_takes_the_whole_batch_is_told_to_unpack():
     module = Whole()
     data = [[{"x": x, "y": y} for x, y in part] for part in loaders(module.net)]
     with pytest.raises((TypeError, IndexError), match=r"torch.Size\(\[64, 3\]\).*unpack="):
+        gl.fit(nn.Sequential(module), *data)
+    with pytest.raises(gl.GAPAError, match=r"fails with KeyError(.|\n)*unpack="):
         gl.fit(module, *data)
     gapa = gl.fit(module, *data, unpack=lambda batch: (batch, batch["y"]))
     assert torch.equal(gapa({"x": X}).mean, module.net(X))

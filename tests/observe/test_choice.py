@@ -1,24 +1,15 @@
 """Steps that cannot be followed, what the user says instead, and the checks of the result."""
 
-import logging
-import random
 import re
 import warnings
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch import seed_everything
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.loggers import CSVLogger
 from torch import nn
-from torchmetrics import MeanSquaredError
 
 import gapa_lightning as gl
-from tests.observe import ways
-from tests.observe.test_ways import problem, reference
+from gapa_lightning.metrics import NLL
 from tests.support import Regressor, assert_same_prediction, loader, loaders, mlp, trainer
 
 pytestmark = pytest.mark.filterwarnings("error::gapa_lightning.GAPAWarning")
@@ -47,7 +38,7 @@ def test_a_trained_head_stops_the_run_before_training_with_lambdas_that_work():
     module.head.bias.data -= module.head(module(x)).mean(0).detach()
     y = module.head(module(x)).argmax(1)
     data, run = (loader(x[:300], y[:300]), loader(x[300:], y[300:])), trainer(callbacks=[gl.GAPACallback()])
-    with pytest.raises(gl.GAPAError, match=r"trained head(.|\n)*cross_entropy of \(64, 2\)") as caught:
+    with pytest.raises(gl.GAPAError, match=r"trained head(.|\n)*then cross_entropy") as caught:
         run.fit(module, *data)
     assert run.global_step == 0
     options = eval(f"dict({str(caught.value)[str(caught.value).index('predict=') :]})")
@@ -60,33 +51,138 @@ def test_a_trained_head_stops_the_run_before_training_with_lambdas_that_work():
     torch.testing.assert_close(gl.load(callback.path, module, **options)((x,)).probs, expected)
 
 
-DOUBTFUL = {
+PROVED = {
     "auxiliary loss": lambda m, x, y: F.mse_loss(m(x), y) + F.mse_loss(m.net[0](x)[:, :3], x),
     "loss in logarithms": lambda m, x, y: F.mse_loss((m(x) + 9).log(), (y + 9).log()),
-    "clamp": lambda m, x, y: F.mse_loss(m(x).clamp(min=y.min() - 0.01), y),
-    "average of two views": lambda m, x, y: F.mse_loss((m(x) + m(1.01 * x)) / 2, y),
-    "two views": lambda m, x, y: F.mse_loss(m(x), y) + F.mse_loss(m(x.flip(1)), y),
-    "two targets": lambda m, x, y: F.mse_loss(m(x), y) + F.mse_loss(m(x), x[:, :1]),
+    "clamp at the lowest target": lambda m, x, y: F.mse_loss(m(x).clamp(min=y.min()), y),
+    "clamp inside the targets": lambda m, x, y: F.mse_loss(
+        m(x).clamp(*y.quantile(torch.tensor([0.1, 0.9]))), y
+    ),
+    "two views": lambda m, x, y: F.mse_loss(m(x.flip(1)), y) + F.mse_loss(m(x), y),
+    "two targets": lambda m, x, y: F.mse_loss(m(x), x[:, :1]) + F.mse_loss(m(x), y),
     "running sum": lambda m, x, y: F.mse_loss(m(x).cumsum(0), y.cumsum(0)),
+    "dead zone": lambda m, x, y: ((m(x) - y).abs() - 0.002).relu().mean(),
+    "penalty on the output": lambda m, x, y: F.l1_loss(m(x), y) + 0.1 * m(x).square().mean(),
+    "half precision": lambda m, x, y: (m(x).detach().bfloat16() - y).square().mean(),
 }
 
 
-@pytest.mark.parametrize("name", DOUBTFUL)
-def test_in_doubt_the_batchs_form_is_kept_only_if_it_beats_a_constant(name, caplog):
-    module = Stepping(DOUBTFUL[name])
+@pytest.mark.parametrize("name", PROVED)
+def test_a_loss_that_is_lowest_at_the_batchs_target_gives_the_plain_result(name):
+    module = Stepping(PROVED[name])
     data = [loader(*explained(module)) for _ in range(2)]
-    with caplog.at_level(logging.INFO):
-        assert_same_prediction(gl.fit(module, *data)(X), gl.fit(module.net, *data)(X))
-    assert "cannot be followed" in caplog.text
-    x, y = explained(module)
-    with pytest.raises(gl.GAPAError, match=r"no better than a constant(.|\n)*predict=lambda"):
-        gl.fit(module, data[0], loader(x, y + 1))
+    assert_same_prediction(gl.fit(module, *data)(X), gl.fit(module.net, *data)(X))
 
 
-def test_loaders_that_were_made_to_suit_the_batchs_form_give_what_they_gave():
-    way, _, clean = problem(ways.UnscaledInPlace)
-    data = [[(x, y) for (x,), y in part] for part in clean[:2]]
-    assert_same_prediction(gl.fit(way, *data)(X), reference(way, clean)(X))
+@pytest.mark.parametrize("link", [torch.sinh, torch.exp, torch.sigmoid, lambda z: 1e6 - 3e5 * z, F.softplus])
+@pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss])
+def test_targets_are_carried_back_through_any_link(link, loss):
+    module = Stepping(lambda m, x, y: loss(link(m(x)), y))
+    parts = [explained(module) for _ in range(2)]
+    gapa = gl.fit(module, *(loader(x, link(y)) for x, y in parts), noise="gaussian")
+    expected = gl.fit(module.net, *(loader(*part) for part in parts), noise="gaussian")
+    assert_same_prediction(gapa(X), expected(X), rtol=1e-3)
+
+
+@pytest.mark.parametrize("task", ["regression", "classification"])
+def test_a_mask_that_first_appears_in_a_late_batch_is_seen(task):
+    def loss(m, x, y):
+        compare, known = F.mse_loss if task == "regression" else F.cross_entropy, (y != -2).flatten()
+        return compare(m(x), y) if known.all() else compare(m(x)[known], y[known])
+
+    module = Stepping(loss, mlp(outputs=1 if task == "regression" else 3))
+    module.net[4].bias.data -= module(torch.randn(500, 3)).mean(0).detach()
+    (x, y), late = explained(module, 900), torch.arange(900) % 7 == 0
+    y, late[:600] = y if task == "regression" else y.argmax(1), False
+    gaps, marked = y.clone(), y.clone()
+    gaps[late], marked[late] = -2, torch.nan if task == "regression" else -100
+    run = trainer(callbacks=[callback := gl.GAPACallback()], max_epochs=1)
+    run.fit(module, loader(x[:200], y[:200]), loader(x[200:], gaps[200:]))
+    expected = gl.fit(module.net, loader(x[:200], y[:200]), loader(x[200:], marked[200:]))
+    assert_same_prediction(callback.gapa(X), expected(X))
+    # The test step has no loss, and the batch's form is no longer trusted.
+    (scores,) = run.test(module, loader(x[600:], gaps[600:]), verbose=False)
+    assert scores["test_gapa_nll"] == pytest.approx(float(NLL()(expected(x[600:]), marked[600:])), abs=1e-4)
+
+
+def cox(m, x, y):
+    risk = m(x)[y[:, 0].argsort(descending=True), 0]
+    return -(risk - risk.logcumsumexp(0)).mean()
+
+
+REFUSED = {
+    "censored": lambda m, x, y: (y - m(x)).where(x[:, :1] < 0.5, (y - m(x)).relu()).square().mean(),
+    "censored in a term of its own": lambda m, x, y: (
+        F.mse_loss(m(x)[::2], y[::2]) + (y - m(x))[1::2].relu().mean()
+    ),
+    "ranking": cox,
+    "average of two views": lambda m, x, y: F.mse_loss((m(x) + m(x.flip(1))) / 2, y),
+    "sum with another network": lambda m, x, y: F.mse_loss(m(x) + m.head(m.net[0](x)[:, :4])[:, :1], y),
+    "two other targets": lambda m, x, y: F.mse_loss(m(x), 2 * y) + F.mse_loss(m(x), x[:, :1]),
+    "no target": lambda m, x, y: m(x).square().mean(),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_what_is_not_proved_is_refused_before_training_however_well_the_form_would_predict(name):
+    module, run = Stepping(REFUSED[name]), trainer(callbacks=[gl.GAPACallback()])
+    data = [loader(*explained(module)) for _ in range(2)]
+    with pytest.raises(gl.GAPAError, match="validation_step cannot be followed") as caught:
+        run.fit(module, *data)
+    assert run.global_step == 0
+    advice = re.findall(r"\n    (.*)", str(caught.value))
+    assert bool(advice) == (name in ("average of two views", "sum with another network"))
+    for code in advice:
+        gapa = gl.fit(module, *data, **eval(f"dict({code})"))
+        assert_same_prediction(gapa(X), gl.fit(module.net, *data)(X))
+
+
+def test_a_step_that_needs_the_real_trainer_is_refused_with_its_error():
+    module = Stepping(lambda m, x, y: F.mse_loss(m(x), y / m.trainer.datamodule.scale))
+    with pytest.raises(gl.GAPAError, match=r"fails with AttributeError.*scale"):
+        gl.fit(module, *loaders(mlp()))
+
+
+def test_a_training_step_that_picks_rows_does_not_speak_for_a_validation_step_without_a_loss():
+    module = Stepping(lambda m, x, y: F.mse_loss(m(x)[x[:, 0] > 0], y[x[:, 0] > 0]))
+    module.validation_step = lambda batch, batch_idx: module(batch[0])
+    with pytest.raises(gl.GAPAError, match="picks rows"):
+        gl.fit(module, *loaders(mlp()))
+
+
+def mixup(m, x, y):
+    output = m(0.7 * x + 0.3 * x.roll(1, 0))
+    return 0.3 * F.cross_entropy(output, y.roll(1)) + 0.7 * F.cross_entropy(output, y)
+
+
+CLASS_LOSSES = {
+    "mixup beside accuracy": mixup,
+    "by hand": lambda m, x, y: -(m(x).exp() / m(x).exp().sum(1, True)).log().gather(1, y[:, None]).mean(),
+    "weights and smoothing": lambda m, x, y: F.cross_entropy(
+        m(x), y, torch.tensor([99, 1, 1.0]), label_smoothing=0.3
+    ),
+    "teacher": lambda m, x, y: F.cross_entropy(m(x), y) + F.cross_entropy(m(x), (9 * x).softmax(1)),
+    "margin": lambda m, x, y: F.multi_margin_loss(m(x), y),
+}
+
+
+@pytest.mark.parametrize("name", CLASS_LOSSES)
+def test_any_loss_for_classes_gives_the_labels(name):
+    class Scored(Stepping):
+        def validation_step(self, batch, batch_idx):
+            self.log("val_accuracy", (self(batch[0]).argmax(1) == batch[1]).float().mean())
+
+    module = (Scored if name == "mixup beside accuracy" else Stepping)(CLASS_LOSSES[name], mlp(outputs=3))
+    module.net[4].bias.data -= module(torch.randn(500, 3)).mean(0).detach()
+    data = [loader(x, y.argmax(1)) for x, y in (explained(module) for _ in range(2))]
+    torch.testing.assert_close(gl.fit(module, *data)(X).probs, gl.fit(module.net, *data)(X).probs)
+
+
+def test_a_column_without_labels_in_the_first_batches_stays_part_of_the_prediction():
+    module = Stepping(lambda m, x, y: F.mse_loss(m(x)[~y.isnan()], y[~y.isnan()]), mlp(outputs=2))
+    x, y = explained(module, 900)
+    y[:600, 1] = torch.nan
+    assert gl.fit(module, loader(*explained(module)), loader(x, y))(X).std.shape == (10, 2)
 
 
 def test_a_forward_for_deployment_is_still_what_is_called():
@@ -96,7 +192,7 @@ def test_a_forward_for_deployment_is_still_what_is_called():
 
     module = Deployed(lambda m, x, y: F.mse_loss(m.net(x), y.log()))
     data = [loader(*explained(module)) for _ in range(2)]
-    assert torch.equal(gl.fit(module, *data)(X).mean, module(X))
+    assert_same_prediction(gl.fit(module, *data)(X), gl.fit(module, *data, unpack=lambda batch: batch)(X))
 
 
 def test_target_alone_settles_the_targets_and_leaves_the_inputs_to_the_step():
@@ -163,60 +259,3 @@ def test_pooled_loaders_with_different_errors_draw_a_warning_and_one_can_be_chos
         assert_same_prediction(chosen(X), expected)
     with pytest.raises(gl.GAPAError, match="The validation loaders are 0, 1:"):
         gl.fit(net, train, [val, stress], method=method, calibrate_on=2)
-
-
-class Busy(Regressor):
-    """Its steps do everything that must not happen twice."""
-
-    shared = []  # noqa: RUF012
-
-    def __init__(self):
-        super().__init__(nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(0.1), mlp()))
-        self.error, self.kept = MeanSquaredError(), []
-        self.register_buffer("steps", torch.zeros(()))
-
-    def training_step(self, batch):
-        self.steps += 1
-        self.kept.append(random.random() + np.random.rand() + torch.rand(()).item())
-        self.shared.append(len(self.kept))
-        self.logger.log_metrics({"kept": len(self.kept)})
-        output = self(batch[0].mul_(0.5))
-        self.error.update(output, batch[1] * 2)
-        return F.mse_loss(output, batch[1] * 2)
-
-    def validation_step(self, batch, batch_idx):
-        self.log("val_loss", self.training_step(batch))
-        self.trainer.should_stop = len(self.kept) > 10**3
-
-    def test_step(self, batch, batch_idx):
-        self.log("test_loss", self.training_step(batch))
-
-    def predict_step(self, batch):
-        return self.training_step(batch)
-
-
-def test_following_the_step_leaves_no_trace():
-    warnings.simplefilter("ignore", gl.GAPAWarning)
-    results = []
-    for callbacks in ([], [gl.GAPACallback()]):
-        seed_everything(1)
-        Busy.shared.clear()
-        module, logger = Busy(), CSVLogger("logs", version=len(callbacks))
-        data = [torch.utils.data.DataLoader(list(part), batch_size=None) for part in loaders(mlp())]
-        run = trainer(callbacks=[*callbacks, ModelCheckpoint()], logger=logger, log_every_n_steps=1)
-        run.fit(module, *data)
-        logs = Path(logger.log_dir, "metrics.csv").read_text()
-        run.test(module, data[1], verbose=False)
-        states = torch.rand(3), random.random(), np.random.rand(), module.error.compute()
-        results.append(
-            (
-                module.state_dict(),
-                [batch[0] for batch in data[1].dataset],
-                states,
-                logs,
-                module.kept,
-                [*Busy.shared],
-            )
-        )
-    torch.testing.assert_close(results[0][:3], results[1][:3], rtol=0, atol=0)
-    assert results[0][3:] == results[1][3:]

@@ -114,6 +114,7 @@ def calibrated(
     found = read_validation(method, val.with_progress(), val.ranks, offsets=request.class_offsets)
     if trained_on is not None:
         check_fit(setup, method, found, trained_on)
+    posterior = replace(posterior, plan=replace(posterior.plan, call=setup.splitter.checked_call(val.ranks)))
     return FittedGAPA(posterior, calibrate(method, found, replace(request, quiet=quiet)))
 
 

@@ -11,16 +11,15 @@ from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.gapa.plan import Plan, trace
 from gapa_lightning.methods.gapa.pooling import can_pool, head_probes
 from gapa_lightning.methods.options import GAPAOptions
-from gapa_lightning.observe.inspection import inspect_model
+from gapa_lightning.observe.inspection import Inspection
 from gapa_lightning.observe.loading.reader import Reader
 from gapa_lightning.observe.tracing.borrowing import borrowed
 from gapa_lightning.observe.tracing.call import BoundCall
 from gapa_lightning.observe.tracing.site_finder import SiteCandidate
 
 
-def make_plan(network: BoundCall, task: str | None, val: Reader, options: GAPAOptions) -> Plan:
+def make_plan(network: BoundCall, seen: Inspection, val: Reader, options: GAPAOptions) -> Plan:
     """All ranks call it together, and all get rank 0's plan."""
-    seen = val.ranks.from_first(lambda: inspect_model(network, val, task))
     layout, hidden = seen.layout, seen.hidden
     if options.layers is None:
         chosen = hidden[-1:] if layout.wide else seen.sites

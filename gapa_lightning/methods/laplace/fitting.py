@@ -13,12 +13,12 @@ from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.rows import Rows
 from gapa_lightning.core.sampling import scramble
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.methods.gapa.setup import FitSetup
 from gapa_lightning.methods.laplace.approximation import ELLA_ROWS, Approximation, InUnits, Units
 from gapa_lightning.methods.laplace.measuring import LaplaceMethod, only_input
 from gapa_lightning.methods.laplace.model import FittedLaplace, selected
 from gapa_lightning.methods.laplace.weights import choose_weights
 from gapa_lightning.methods.pipeline import calibrate, check_validation
+from gapa_lightning.methods.study import Study
 from gapa_lightning.methods.tally import Tally
 from gapa_lightning.methods.validation import read_validation
 from gapa_lightning.observe.inspection import check_rows, checked_targets
@@ -38,9 +38,9 @@ class LaplaceOptions:
     seconds: float | None
 
 
-def fit_laplace(setup: FitSetup, train: Reader, options: LaplaceOptions) -> FittedLaplace:
+def fit_laplace(setup: Study, train: Reader, options: LaplaceOptions) -> FittedLaplace:
     """It reads each loader once, and holds the rows in memory."""
-    network, layout, request = setup.network, setup.plan.layout, setup.options.request
+    network, layout, request = setup.network, setup.seen.layout, setup.options.request
     _check_network(setup)
     alone, tally = LaplaceMethod(network, layout), Tally(layout)
     with alone.running():
@@ -60,15 +60,15 @@ def fit_laplace(setup: FitSetup, train: Reader, options: LaplaceOptions) -> Fitt
         points,
         weights,
         approximation.estimator.state_dict(),
-        network.call,
+        setup.splitter.checked_call(setup.val.ranks),
         network.output,
         hashes[:STORED_HASHES].clone(),
     )
     return fitted._map(Tensor.detach)
 
 
-def _check_network(setup: FitSetup) -> None:
-    layout, inputs = setup.plan.layout, setup.val.first_examples()[0].inputs
+def _check_network(setup: Study) -> None:
+    layout, inputs = setup.seen.layout, setup.val.first_examples()[0].inputs
     if layout.task_name not in ("regression", "classification") or layout.positional:
         raise GAPAError("LaplaceModule takes flat regression outputs or classes. Use GAPAModule.")
     if layout.link is not None:
@@ -112,13 +112,13 @@ def _training_rows(
 
 
 def _approximated(
-    setup: FitSetup,
+    setup: Study,
     options: LaplaceOptions,
     training: tuple[Tensor, Tensor],
     tuning: tuple[Tensor, ValidationRows],
 ) -> tuple[Approximation, int, list[str] | None]:
     """With its number of points, and the weights that have a posterior."""
-    (x, y), (val_x, val), layout, method = training, tuning, setup.plan.layout, options.method
+    (x, y), (val_x, val), layout, method = training, tuning, setup.seen.layout, options.method
     noise, spread = torch.ones(layout.channels), x.std(0)
     if not layout.task.has_classes:
         noise = (val.target - val.output).square().nanmean(0).sqrt().clamp_min(1e-12)

@@ -1,8 +1,7 @@
-"""Reading every row of a user's loaders once, in a fixed order, shared out between ranks."""
+"""Reading the rows of a user's loaders."""
 
 import copy
 import itertools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,10 +12,17 @@ from torch.utils import data
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 from tqdm.auto import tqdm
 
-from gapa_lightning.core.containers import map_tensors, tensors_in
-from gapa_lightning.core.ranks import Ranks, digest
-from gapa_lightning.core.rows import LOADER_STRIDE, Inputs, Rows
+from gapa_lightning.core.ranks import Ranks
+from gapa_lightning.core.rows import Rows
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.observe.loading.sources import (
+    FindRows,
+    IndexedSource,
+    RawBatch,
+    StreamedSource,
+    has_no_length,
+    is_indexed,
+)
 
 EVALUATION_BATCH_SIZE = 4096
 FIRST_BATCHES = 4
@@ -62,15 +68,15 @@ def chosen_loaders(loaders: Any, choice: int | str | Sequence[int | str] | None)
 
 def in_own_order(loader: Any) -> Iterator[Any]:
     """Every row's batch. torch's own samplers give way to the data set's order, with nothing dropped."""
-    plain = _is_indexed(loader) and type(loader.batch_sampler) is data.BatchSampler
+    plain = is_indexed(loader) and type(loader.batch_sampler) is data.BatchSampler
     if plain and type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler):
-        return (raw.content for raw in Reader("new", [loader], lambda batch, _: batch, Ranks()).raw())
+        return (raw.content for raw in IndexedSource(loader, 0, Ranks(), 1.0).raw())
     return iter(loader)
 
 
 def is_in_memory(loader: Any) -> bool:
     """Whether reading the loader is certain to leave no trace on it."""
-    if not _is_indexed(loader) or type(loader.batch_sampler) is not data.BatchSampler:
+    if not is_indexed(loader) or type(loader.batch_sampler) is not data.BatchSampler:
         return isinstance(loader, list | tuple)
     dataset = loader.dataset
     while type(dataset) is data.Subset:
@@ -80,13 +86,23 @@ def is_in_memory(loader: Any) -> bool:
     return (plain or ours) and type(loader.sampler) in (SequentialSampler, RandomSampler, DistributedSampler)
 
 
-@dataclass(frozen=True)
-class RawBatch:
-    """A batch as its loader gives it, with the index of that loader and its own number there."""
+def check_rereadable(name: str, loader: Any) -> None:
+    if isinstance(loader, Iterator | Tensor) or not isinstance(loader, Iterable):
+        raise GAPAError(
+            f"The {name} data is a {type(loader).__name__}, not batches that can be read more than once. "
+            "Pass a DataLoader or a list of (inputs, target) batches."
+        )
 
-    content: Any
-    loader: int = 0
-    number: int = 0
+
+@dataclass(frozen=True)
+class RowFinder:
+    """Finds the rows in each batch of a pass, and is told when the pass has ended."""
+
+    find: FindRows
+    close: Callable[[], None]
+
+    def __call__(self, raw: RawBatch) -> list[Rows]:
+        return self.find(raw)
 
 
 class Reader:
@@ -100,7 +116,9 @@ class Reader:
         endless: The limit for a loader that has no length, where `limit` sets none.
     """
 
-    split: Callable[[RawBatch], list[Rows]]
+    split: RowFinder
+    # Whether it is known to read all the data that it was given.
+    is_whole = True
 
     def __init__(
         self,
@@ -114,41 +132,57 @@ class Reader:
         progress: bool = False,
     ) -> None:
         self.name, self.transfer, self.ranks, self.progress = name, transfer, ranks, progress
-        self._first: list[RawBatch] = []
-        unlimited = isinstance(limit, float)
-        self.sources = [
-            _Indexed(self, loader, index, limit)
-            if _is_indexed(loader)
-            else _Streamed(self, loader, index, endless if unlimited and _has_no_length(loader) else limit)
-            for index, loader in enumerate(loaders)
-            if loader is not None
-        ]
+        self.sources: list[IndexedSource | StreamedSource] = []
+        for index, loader in enumerate(loaders):
+            if is_indexed(loader):
+                self.sources.append(IndexedSource(loader, index, ranks, limit))
+            elif loader is not None:
+                check_rereadable(name, loader)
+                is_endless = isinstance(limit, float) and has_no_length(loader)
+                self.sources.append(StreamedSource(loader, index, ranks, endless if is_endless else limit))
+        # The first batches and, once a step has been followed on them, their rows. Copies share both lists.
+        self._first_batches: list[RawBatch] = []
+        self.first_rows: list[Rows] = []
 
-    def using(self, split: Callable[[RawBatch], list[Rows]]) -> "Reader":
-        """The same rows, with `split` to find the inputs and targets in each batch."""
+    def using(self, split: RowFinder) -> "Reader":
+        """The same batches, with `split` to find the inputs and targets in each."""
         reader = copy.copy(self)
         reader.split = split
         return reader
 
+    def first(self, count: int) -> "Reader":
+        """Only the first batches of each loader, this many for each rank."""
+        reader = copy.copy(self)
+        reader.sources = [source.first(count * self.ranks.size) for source in self.sources]
+        reader.is_whole = all(source.size is not None and source.size <= count for source in self.sources)
+        return reader
+
     def first_batches(self) -> list[RawBatch]:
         """A few batches to study a model on. They are read once, and each call gets its own copies."""
-        self._first += [] if self._first else itertools.islice(self.raw(), FIRST_BATCHES)
-        return [replace(raw, content=map_tensors(copy.copy(raw.content), torch.clone)) for raw in self._first]
+        if not self._first_batches:
+            batches = itertools.chain.from_iterable(source.raw() for source in self.sources)
+            self._first_batches += map(self._transferred, itertools.islice(batches, FIRST_BATCHES))
+        return [raw.copied() for raw in self._first_batches]
 
     def first_examples(self) -> list[Rows]:
-        return [examples for raw in self.first_batches() for examples in self.split(raw)]
-
-    def raw(self) -> Iterator[RawBatch]:
-        for batch in self.using(lambda raw: [Rows(Inputs((raw,)), torch.zeros(1))]):
-            yield batch.inputs.args[0]
+        """The rows of the first batches."""
+        if self.first_rows:
+            return [replace(rows, inputs=rows.inputs.map(torch.clone)) for rows in self.first_rows]
+        try:
+            return [rows for raw in self.first_batches() for rows in self.split(raw)]
+        finally:
+            self.split.close()
 
     def __iter__(self) -> Iterator[Rows]:
         return self.batches()
 
     def batches(self, rows: int | None = None) -> Iterator[Rows]:
-        """All batches, or enough of them for about `rows` rows of each loader over all ranks."""
-        for source in self.sources:
-            yield from source.batches(self, rows)
+        """One pass over all batches, or over enough of them for about `rows` rows of each loader."""
+        try:
+            for source in self.sources:
+                yield from source.batches(lambda raw: self.split(self._transferred(raw)), rows)
+        finally:
+            self.split.close()
 
     def with_progress(self) -> Iterator[Rows]:
         sizes = [source.size for source in self.sources]
@@ -156,135 +190,5 @@ class Reader:
         hidden = not self.progress or self.ranks.rank > 0
         yield from tqdm(self.batches(), f"GAPA: {self.name} data", total, leave=False, disable=hidden)
 
-    def examples(self, content: Any, loader: int, number: int) -> tuple[list[Rows], int]:
-        """What one of a loader's batches holds, and the number of rows in it."""
-        parts = self.split(RawBatch(self.transfer(content, loader), loader, number))
-        return parts, sum(len(part.target) for part in parts)
-
-
-def _placed(parts: list[Rows], loader: int, places: Tensor) -> Iterator[Rows]:
-    for part, rows in zip(parts, places.split([len(part.target) for part in parts]), strict=True):
-        yield replace(part, place=loader * LOADER_STRIDE + rows)
-
-
-def _is_indexed(loader: Any) -> bool:
-    return (
-        isinstance(loader, DataLoader)
-        and type(loader).__iter__ is DataLoader.__iter__
-        and not isinstance(loader.dataset, data.IterableDataset)
-        and loader.batch_sampler is not None
-        and not _has_no_length(loader)
-    )
-
-
-def _has_no_length(loader: Any) -> bool:
-    try:
-        len(loader)
-    except (TypeError, NotImplementedError):
-        return True
-    return False
-
-
-def check_rereadable(name: str, loader: Any) -> None:
-    if isinstance(loader, Iterator | Tensor) or not isinstance(loader, Iterable):
-        raise GAPAError(
-            f"The {name} data is a {type(loader).__name__}, not batches that can be read more than once. "
-            "Pass a DataLoader or a list of (inputs, target) batches."
-        )
-
-
-def _batch_count(limit: int | float, available: int, ranks: Ranks) -> int:
-    return min(available, limit * ranks.size if isinstance(limit, int) else math.ceil(limit * available))
-
-
-class _Indexed:
-    """A DataLoader over indexed data, rebuilt without shuffling, padding or a dropped last batch."""
-
-    def __init__(self, reader: Reader, loader: DataLoader, index: int, limit: int | float) -> None:
-        self.loader, self.index = loader, index
-        self.order, self.starts = _order(loader, reader.ranks)
-        self.numbers: Sequence[int] = range(len(self.starts))
-        count = _batch_count(limit, len(self.numbers), reader.ranks)
-        # A limited loader that shuffles still draws on all of its rows.
-        shuffled = isinstance(loader.sampler, RandomSampler) or getattr(loader.sampler, "shuffle", False)
-        self.numbers = _spread(self.numbers, count) if shuffled else self.numbers[:count]
-        self.size: int | None = len(self.numbers[reader.ranks.rank :: reader.ranks.size])
-
-    def batches(self, reader: Reader, rows: int | None) -> Iterator[Rows]:
-        numbers, ranks, loader = self.numbers, reader.ranks, self.loader
-        if rows is not None and self.order:
-            numbers = _spread(numbers, math.ceil(rows * len(self.starts) / len(self.order)))
-        numbers = numbers[ranks.rank :: ranks.size]
-        rebuilt = DataLoader(
-            loader.dataset,
-            batch_sampler=(self._indices(number) for number in numbers),
-            collate_fn=loader.collate_fn,
-            num_workers=loader.num_workers,
-            worker_init_fn=loader.worker_init_fn,
-            multiprocessing_context=loader.multiprocessing_context,
-            # Without its own generator a DataLoader draws from the global one.
-            generator=torch.Generator().manual_seed(0),
-        )
-        for number, raw in zip(numbers, rebuilt, strict=True):
-            parts, count = reader.examples(raw, self.index, number)
-            # An item of the data set may give many rows, as a series gives windows.
-            first = self.starts[number] * math.ceil(count / len(self._indices(number)))
-            yield from _placed(parts, self.index, torch.arange(first, first + count))
-
-    def _indices(self, number: int) -> list[Any]:
-        end = self.starts[number + 1] if number + 1 < len(self.starts) else len(self.order)
-        return list(self.order[self.starts[number] : end])
-
-
-def _spread(numbers: Sequence[int], count: int) -> Sequence[int]:
-    return numbers if count >= len(numbers) else [numbers[i * len(numbers) // count] for i in range(count)]
-
-
-def _order(loader: DataLoader, ranks: Ranks) -> tuple[Sequence[Any], Sequence[int]]:
-    """The distinct indices that the loader draws on any rank, and where each batch of them starts."""
-    batcher: Any = loader.batch_sampler
-    order: Sequence[Any]
-    if type(batcher) is not data.BatchSampler:
-        # Its own grouping may matter, as when rows are bucketed by length.
-        groups = ranks.gather(lambda: [tuple(group) for group in batcher])
-        distinct = sorted(set(itertools.chain(*groups)))
-        return list(itertools.chain(*distinct)), [0, *itertools.accumulate(map(len, distinct))][:-1]
-    sampler: Any = batcher.sampler
-    if type(sampler) in (SequentialSampler, RandomSampler):
-        order = range(len(sampler.data_source))
-    elif type(sampler) in (DistributedSampler, data.WeightedRandomSampler):
-        order = range(len(loader.dataset))  # type: ignore[arg-type]
-    else:
-        shares = ranks.gather(lambda: [i.item() if isinstance(i, Tensor) else i for i in sampler])
-        order = sorted(set(itertools.chain(*shares)))
-    return order, range(0, len(order), batcher.batch_size)
-
-
-class _Streamed:
-    """Any other iterable of batches. The ranks take turns unless each already has a stream of its own."""
-
-    size: int | None = None
-
-    def __init__(self, reader: Reader, loader: Iterable[Any], index: int, limit: int | float | None) -> None:
-        check_rereadable(reader.name, loader)
-        self.loader, self.index = loader, index
-        self.shared = reader.ranks.size == 1 or len(set(reader.ranks.gather(self._digest))) == 1
-        ranks = reader.ranks if self.shared else Ranks()
-        self.stop: int | None = limit * ranks.size if isinstance(limit, int) else None
-        if isinstance(limit, float) and limit < 1:
-            self.stop = _batch_count(limit, len(loader), ranks)  # type: ignore[arg-type]
-
-    def _digest(self) -> str:
-        return digest(tensors_in(list(itertools.islice(self.loader, 1))))
-
-    def batches(self, reader: Reader, rows: int | None) -> Iterator[Rows]:
-        ranks, seen = reader.ranks, 0
-        for number, raw in enumerate(itertools.islice(self.loader, self.stop)):
-            parts, count = reader.examples(raw, self.index, number)
-            places, seen = torch.arange(seen, seen + count), seen + count
-            if not self.shared:
-                yield from _placed(parts, self.index, places * ranks.size + ranks.rank)
-            elif number % ranks.size == ranks.rank:
-                yield from _placed(parts, self.index, places)
-            if rows is not None and seen * (1 if self.shared else ranks.size) >= rows:
-                return
+    def _transferred(self, raw: RawBatch) -> RawBatch:
+        return replace(raw, content=self.transfer(raw.content, raw.loader))

@@ -1,191 +1,244 @@
-"""Deciding how a model is called and where its targets come from: by its steps, or by its batches' form."""
+"""How a model is called and where its targets come from: as the user says, or as its step proves."""
 
-import math
+import copy
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-from torch import nn
-
-from gapa_lightning.compat.lightning import has_forward, rank_zero_info
-from gapa_lightning.core.checks import LEAST_SKILL
-from gapa_lightning.core.layout import OutputLayout
-from gapa_lightning.core.measured import ValidationRows
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.compat.lightning import has_forward
+from gapa_lightning.core.rows import Rows
 from gapa_lightning.observe.inspection import inspect_model
-from gapa_lightning.observe.loading.reader import RawBatch, Reader
+from gapa_lightning.observe.loading.reader import Reader
 from gapa_lightning.observe.loading.unpacking import check_forward
-from gapa_lightning.observe.steps.advice import doubt_error
-from gapa_lightning.observe.steps.comparisons import Doubt, find_comparisons
-from gapa_lightning.observe.steps.probing import Reading, probe
-from gapa_lightning.observe.steps.sandbox import Recording, Sandbox, has_step
+from gapa_lightning.observe.steps.advice import Advice, guesses, refusal
+from gapa_lightning.observe.steps.following import FollowedCall, is_constant, is_labelled, same_targets
+from gapa_lightning.observe.steps.form import Form, same_values
+from gapa_lightning.observe.steps.loss import Doubt
+from gapa_lightning.observe.steps.outputs import SeveralOutputs, find_output
+from gapa_lightning.observe.steps.passes import StepRunner, has_step
 from gapa_lightning.observe.steps.splitter import Splitter
 from gapa_lightning.observe.steps.tokens import needs_shift
+from gapa_lightning.observe.steps.watching import Recording
 from gapa_lightning.observe.tracing.borrowing import borrowed
-from gapa_lightning.observe.tracing.call import BoundCall, Call
-
-PROBED_BATCHES = 2
-SCORED_ROWS, SCORED_VALUES = 4096, 2**24
-# Another reading displaces the preferred one only if its skill is higher by this much.
-MARGIN = 0.02
+from gapa_lightning.observe.tracing.call import BoundCall, Call, UserCode
 
 
-def choose_reading(base: BoundCall, task: str | None, val: Reader, trainer: Any, *, trained: bool) -> Reading:
-    """All ranks call it together. An untrained model is only checked for what it could show later.
+@dataclass(frozen=True)
+class Reading:
+    """The call of the model, the part of its result, and the task. A task of None is left to the targets."""
+
+    call: Call
+    output: Any
+    task: str | None
+
+    def bound(self, base: BoundCall) -> BoundCall:
+        return BoundCall(base.model, self.call, self.output, base.code)
+
+    def __str__(self) -> str:
+        call = self.call
+        source = "predict" if "predict" in call.needs else call.module or "forward"
+        part = "" if self.output is None else f", at {self.output!r},"
+        target = "the next token" if call.shift else "the batch's target"
+        if call.targets_from != "form":
+            target = f"the target of the loss in {call.targets_from}"
+            target += "" if call.plain else " (the error bars are in that output's units)"
+        return f"the output of {source}{part} predicts {target}"
+
+
+def choose_reading(base: BoundCall, task: str | None, val: Reader, trainer: Any) -> Reading:
+    """Try the model's steps on the first validation batches. All ranks call it, and get rank 0's choice.
 
     Args:
         base: The model with the user's code and their choice of `output`.
     """
-    return val.ranks.from_first(lambda: _Choice(base, task, val, trainer).best(trained))
+    model, code = base.model, base.code
+    is_told = "unpack" in code or {"predict", "target"} <= {*code}
+    if is_told or not any(has_step(model, step) for step in ("validation_step", "training_step")):
+        return val.ranks.from_first(lambda: _by_form(base, task, val))
+    # Every rank runs the step, because its hooks may wait for the others.
+    return val.ranks.gather(lambda: _Trial(base, task, val, trainer).choose())[0]
 
 
-class _Choice:
+def _by_form(base: BoundCall, task: str | None, val: Reader, *, needs_forward: bool = True) -> Reading:
+    if needs_forward and "predict" not in base.code:
+        check_forward(base.model)
+    call = Call(inputs_from="whole" if "predict" in base.code else "form", needs=sorted(base.code))
+    network = replace(base, call=call)
+    # Where the form cannot be read, the error comes if it is used.
+    with suppress(Exception), borrowed(base.model):
+        if needs_shift(network, [Form(network).rows(raw.content) for raw in val.first_batches()]):
+            call = replace(call, shift=True)
+    return Reading(call, base.output, task)
+
+
+class _Trial:
     def __init__(self, base: BoundCall, task: str | None, val: Reader, trainer: Any) -> None:
-        self.base, self.val, self.trainer, code = base, val, trainer, base.code
-        call = Call(inputs_from="whole" if "predict" in code else "form", needs=sorted(code))
-        self.form = Reading(call, base.output, task)
-        # Where the form cannot be read at all, the error comes when that reading is tried.
-        with suppress(Exception), borrowed(base.model):
-            network = self.form.bound(base)
-            if needs_shift(network, val.using(Splitter(network, task, trainer).validation).first_examples()):
-                self.form = replace(self.form, call=replace(call, shift=True))
-        # The watched step, and why it was not followed.
-        self.recordings: list[Recording] = []
-        self.doubt: str | None = None
+        self.base, self.task, self.val, self.trainer = base, task, val, trainer
+        self.recordings: dict[str, list[Recording]] = {}
 
-    def best(self, trained: bool) -> Reading:
-        readings = list(self._readings())
-        if len(readings) == 1 and self.doubt is None:
-            return self._checked(readings[0])
-        scored, errors = [], []
-        for reading in readings:
+    def choose(self) -> Reading:
+        self.runner = StepRunner(self.base.model, self.trainer, self.base.code.get("datamodule"), trial=True)
+        self._recorded("validation_step")
+        self.runner.close()
+        try:
+            choice, rows = self._chosen()
+        except Doubt as doubt:
+            step = max(self.recordings, key=lambda step: any(r.losses for r in self.recordings[step]))
+            recording = next(iter(self.recordings[step] or self._recorded("training_step")))
+            raise refusal(
+                recording, doubt, [a for a in guesses(recording, doubt, self.base) if self._works(a)]
+            ) from None
+        self.val.first_rows += rows
+        return choice
+
+    def _recorded(self, step: str) -> list[Recording]:
+        if step not in self.recordings:
+            batches = self.val.first_batches() if has_step(self.base.model, step) else []
+            self.recordings[step] = [self.runner.run(step, raw) for raw in batches]
+        return self.recordings[step]
+
+    def _chosen(self) -> tuple[Reading, list[Rows]]:
+        """With the rows that the step gave, if it gave any."""
+        recordings, code = self._recorded("validation_step"), self.base.code
+        form = _by_form(self.base, self.task, self.val, needs_forward=False)
+        if not self.val.first_batches() or "unpack" in code:
+            return _by_form(self.base, self.task, self.val), []
+        try:
+            choice, rows = self._proved(form, recordings)
+        except Doubt as doubt:
+            if "target" in code:
+                return self._with_own_targets(form)
+            # Without a loss, what the step computes are metrics, and those may be anything.
+            named = any(recording.losses for recording in recordings)
+            if named or isinstance(doubt, SeveralOutputs) or not has_step(self.base.model, "training_step"):
+                raise
+            return self._from_training_step(form)
+        return self._with_own_targets(choice) if "target" in code else (choice, rows)
+
+    def _from_training_step(self, form: Reading) -> tuple[Reading, list[Rows]]:
+        """For a validation step that only counts hits, or keeps its outputs for later."""
+        recordings = self._recorded("training_step")
+        choice, rows = self._proved(form, recordings)
+        splitter = Splitter(choice.bound(self.base), choice.task)
+        own = splitter.form.target(recordings[0].raw.content, rows[0].inputs)
+        own_targets = own is not None and same_targets(rows[0].target, own)
+        made = [
+            call.inputs for seen in self._recorded("validation_step")[:1] for call in splitter.calls(seen)
+        ]
+        if not made or any(same_values(inputs, rows[0].inputs) for inputs in made):
+            if own_targets or all(is_labelled(part.target).all() for part in rows):
+                return choice, rows
+            raise Doubt("its loss picks rows, and validation_step has no loss that says which are its own")
+        if own_targets:
+            # Training changes the inputs, as by augmentation.
+            return self._with_own_targets(choice)
+        raise Doubt("it calls the model with other inputs than validation_step does, which has no loss")
+
+    def _with_own_targets(self, choice: Reading) -> tuple[Reading, list[Rows]]:
+        """The batch's targets or the user's, for the call that `validation_step` makes."""
+        call, first = (
+            replace(choice.call, targets_from="form", plain=False),
+            self._recorded("validation_step")[:1],
+        )
+        made = [own for recording in first for own in recording.calls if not own.from_weights]
+        if made and not has_forward(self.base.model) and "predict" not in self.base.code:
+            call = replace(call, module=call.module or made[0].module)
+        choice = replace(choice, call=call)
+        own = next((own for own in made if own.module == call.module), None)
+        if own is not None and "predict" not in self.base.code:
+            direct = Form(choice.bound(self.base)).gives(first[0].raw.content, own.inputs)
+            choice = replace(choice, call=replace(call, inputs_from="form" if direct else "call"))
+        splitter = Splitter(choice.bound(self.base), choice.task)
+        return choice, [
+            splitter.form.rows(seen.raw.content, calls[0].inputs)
+            for seen in self._recorded("validation_step")
+            if len(calls := splitter.calls(seen)) == 1
+        ]
+
+    def _proved(self, form: Reading, recordings: list[Recording]) -> tuple[Reading, list[Rows]]:
+        """The first call, in the order that a user would expect, whose output the loss is proved to read."""
+        doubts = []
+        for call in self._calls(form.call, recordings):
             try:
-                network = self._checked(reading).bound(self.base)
-                val = self.val.using(Splitter(network, reading.task, self.trainer).validation)
-                layout = inspect_model(network, val, reading.task).layout
-                self._check_classes(reading, layout)
-                skill, count = _skill(network, layout, val) if trained else (0.0, 0)
-                scored.append((skill, count, reading))
-            except Exception as error:
-                errors.append(error)
-        # What a step masks may be training rows, as in a graph. Reading those too would look more skilful.
-        most = min((count for _, count, reading in scored if not reading.complete), default=math.inf)
-        usable = [(skill, reading) for skill, count, reading in scored if count <= most]
-        if not usable:
-            raise (
-                errors[0]
-                if self.doubt is None
-                else self._error(f"Going by the batch's form fails too: {errors[0]}")
-            )
-        skill, reading = max(usable, key=lambda pair: pair[0] + MARGIN * (pair is usable[0]))
-        skill, reading = (skill, reading) if skill > LEAST_SKILL else usable[0]
-        if reading is not self.form or self.doubt is None:
-            if (
-                reading is self.form
-                and errors
-                and readings[0] is not reading
-                and trained
-                and skill <= LEAST_SKILL
-            ):
-                raise errors[0]
-            return reading
-        if trained and skill <= LEAST_SKILL:
-            raise self._error("Going by the batch's form, the prediction does no better than a constant.")
-        if not trained:
-            rank_zero_info(
-                f"GAPA cannot follow validation_step: {self.doubt}. It will go by the batch's form if that "
-                "beats a constant after training. To be sure now, pass predict= and target=."
-            )
-        return replace(reading, remark=f"validation_step cannot be followed, as {self.doubt}")
-
-    def _checked(self, reading: Reading) -> Reading:
-        if not reading.call.module and "predict" not in self.base.code:
-            check_forward(self.base.model)
-        return reading
-
-    def _error(self, otherwise: str) -> GAPAError:
-        with borrowed(self.base.model):
-            return doubt_error(self.recordings[0], str(self.doubt), otherwise)
-
-    def _check_classes(self, reading: Reading, layout: OutputLayout) -> None:
-        """An embedding would pass for the logits of as many classes as it has entries."""
-        if reading is self.form and self.doubt is not None and layout.task.exclusive:
-            losses = [c for c in find_comparisons(self.recordings[0]) if c.task != "regression"]
-            if losses and all(layout.channels not in c.compared.value.shape[1:] for c in losses):
-                raise GAPAError(
-                    f"forward gives {layout.channels} values a row, which no loss takes for classes."
-                )
-
-    def _readings(self) -> Iterator[Reading]:
-        """The likeliest first."""
-        model, code = self.base.model, self.base.code
-        steps = [step for step in ("validation_step", "training_step") if has_step(model, step)]
-        sandbox = None
-        if steps and "unpack" not in code and not {"predict", "target"} <= {*code}:
-            # A model that cannot be copied has nothing to follow.
-            with suppress(GAPAError), borrowed(model):
-                sandbox = Sandbox(model, self.trainer, code.get("datamodule"))
-        batches = self.val.first_batches()[:PROBED_BATCHES] if sandbox else []
-        followed = None
-        if sandbox is None or not batches:
-            yield self.form
-            return
-        if "validation_step" in steps:
-            self.recordings = _recorded(model, sandbox, "validation_step", batches)
-            try:
-                followed = probe(self.base, self.form, self.recordings)
+                return self._read(replace(form, call=call), recordings)
             except Doubt as doubt:
-                self.doubt = None if "target" in code else str(doubt)
-        if followed is not None and followed.call.targets_from == followed.call.inputs_from == "form":
-            yield followed
-        elif followed is not None:
-            # Where the step passes `forward` by, a user still expects to call that.
-            yield from (
-                [self.form, followed]
-                if followed.call.module and has_forward(model)
-                else [followed, self.form]
+                doubts.append(doubt)
+        if error := next((r.error for r in recordings if r.error is not None and not r.losses), None):
+            raise Doubt(f"on a copy of the module it fails with {type(error).__name__}: {error}")
+        raise next((doubt for doubt in doubts if not isinstance(doubt, _Unread)), _Unread())
+
+    def _calls(self, form: Call, recordings: list[Recording]) -> Iterator[Call]:
+        """`forward` comes first, also where the step passes it by. The modules that it calls follow."""
+        made = dict.fromkeys(
+            call.module for seen in recordings for call in seen.calls if not call.from_weights
+        )
+        options = [(module, "form" if not module else "call") for module in sorted(made, key=bool)]
+        if "predict" in self.base.code:
+            options = [("", "whole")]
+        elif "" not in made and has_forward(self.base.model):
+            options = [("", source) for source in ("form", "named", "first", "whole")] + options
+        for module, source in options if recordings else []:
+            yield replace(
+                form, module=module, inputs_from=source, targets_from=recordings[0].step, plain=True
             )
-        elif self.doubt is not None:
-            yield self.form
-        else:
-            yield from self._without_a_loss(sandbox, batches)
 
-    def _without_a_loss(self, sandbox: Sandbox, batches: list[RawBatch]) -> Iterator[Reading]:
-        """A validation step may only count hits, or keep its outputs. Its call still tells something."""
-        model, calls = self.base.model, [call for r in self.recordings[:1] for call in r.calls]
-        own = [c for c in calls if not c.from_weights and (c.module == "" or not has_forward(model))]
-        if own and "predict" not in self.base.code and not (own[0].untouched and own[0].module == ""):
-            call = replace(self.form.call, module=own[0].module, inputs_from="call")
-            yield replace(self.form, call=call)
-        yield self.form
-        if has_step(model, "training_step") and "target" not in self.base.code:
-            with suppress(Doubt):
-                reading = probe(self.base, self.form, _recorded(model, sandbox, "training_step", batches))
-                # A training step that picks rows would pick the wrong ones here.
-                if reading is not None and reading.complete:
-                    yield reading
+    def _read(self, choice: Reading, recordings: list[Recording]) -> tuple[Reading, list[Rows]]:
+        network = choice.bound(self.base)
+        if not choice.call.module and "predict" not in network.code:
+            check_forward(network.model)
+        with borrowed(network.model):
+            calls = [call for recording in recordings for call in _followed_calls(network, recording)]
+            if (prediction := find_output(calls, network, choice.task)) is None:
+                raise _Unread()
+        choice = Reading(choice.call, *prediction)
+        splitter, rows = Splitter(choice.bound(self.base), choice.task), []
+        for recording in recordings:
+            found = splitter.followed(recording)
+            if (
+                len(found) > 1
+                and same_targets(found[0].target, found[1].target)
+                and not is_constant(found[0].target)
+            ):
+                raise Doubt("it compares several calls of the model with the same targets")
+            splitter.note(recording.raw, found)
+            rows += found
+        if not rows:
+            raise _Unread()
+        return replace(choice, call=splitter.borne_out), rows
+
+    def _works(self, advice: Advice) -> bool:
+        """Whether the trial would pass with these options."""
+        trial, val = copy.copy(self), copy.copy(self.val)
+        code = {name: value for name, value in advice.options.items() if callable(value)}
+        output = advice.options.get("output", self.base.output)
+        trial.base = BoundCall(self.base.model, output=output, code=UserCode(self.base.code | code))
+        try:
+            choice, val.first_rows = trial._chosen()
+            network = choice.bound(trial.base)
+            inspect_model(network, val.using(Splitter(network, choice.task).validation), choice.task)
+        except Exception:
+            return False
+        return True
 
 
-def _recorded(model: nn.Module, sandbox: Sandbox, step: str, batches: list[RawBatch]) -> list[Recording]:
-    with borrowed(model):
-        return [sandbox.run(step, batch) for batch in batches]
+class _Unread(Doubt):
+    def __init__(self) -> None:
+        super().__init__(
+            "no loss reads the output of one call of the model, rather than a trained head's or none"
+        )
 
 
-def _skill(network: BoundCall, layout: OutputLayout, val: Reader) -> tuple[float, int]:
-    """With the number of examples that have a label."""
-    parts, values, examples = [], 0, 0
-    with borrowed(network.model):
-        for batch in val.batches(SCORED_ROWS):
-            inputs = batch.inputs.map(torch.clone)
-            output = layout.batched(network.select(network.callee(*inputs.args, **inputs.kwargs)))
-            output, target = (layout.arrange(part) for part in (output, layout.targets(batch.target, output)))
-            labelled = layout.task.labelled(target, layout.positional)
-            parts.append((output[labelled].cpu(), target[labelled].cpu()))
-            examples += int(labelled.any(1).sum())
-            if (values := values + parts[-1][0].numel()) > SCORED_VALUES:
-                break
-    output, target = (torch.cat(column) for column in zip(*parts, strict=True))
-    skill = layout.task.skill(ValidationRows(output, target, output, torch.arange(len(output))))[0]
-    return skill if skill == skill else -math.inf, examples
+def _followed_calls(network: BoundCall, recording: Recording) -> list[FollowedCall]:
+    try:
+        return [
+            FollowedCall(network, call.inputs, recording) for call in Splitter(network, None).calls(recording)
+        ]
+    except Exception:
+        if (
+            any(call.module == network.call.module for call in recording.calls)
+            and "predict" not in network.code
+        ):
+            raise
+        # The step made no such call. Its arguments were a guess, and the model does not take them.
+        return []

@@ -1,242 +1,202 @@
-"""From one watched step to the model's calls in it, each with the targets of its output."""
+"""From a watched step to the targets of one call of the model, in the units of that call's output."""
 
-import functools
 import math
-from collections import defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gapa_lightning.compat.torch import module_names
-from gapa_lightning.core.containers import Place, located_tensors, map_tensors
-from gapa_lightning.core.rows import Inputs, Rows
-from gapa_lightning.core.targets import IGNORED
-from gapa_lightning.observe.steps.comparisons import Comparison, Doubt, find_comparisons
-from gapa_lightning.observe.steps.sandbox import ModuleCall, Recording
-from gapa_lightning.observe.steps.tape import Node, ancestors
-from gapa_lightning.observe.steps.tokens import is_shifted
-from gapa_lightning.observe.steps.units import Labels, carry_back, merged
+from gapa_lightning.core.containers import Place, located_tensors, map_tensors, tensors_in
+from gapa_lightning.core.rows import Inputs
+from gapa_lightning.core.targets import IGNORED, same_but_for_ones
+from gapa_lightning.observe.steps.loss import Doubt, Summand, Term, finite, summands
+from gapa_lightning.observe.steps.proof import Labels, Proof
+from gapa_lightning.observe.steps.tape import Node, Tape, ancestors, between, replay
+from gapa_lightning.observe.steps.watching import Recording
 from gapa_lightning.observe.tracing.call import BoundCall
-from gapa_lightning.observe.tracing.tracer import Tracer
+from gapa_lightning.observe.tracing.ragged import uneven_weights
 
-_SOFTMAX, _LOG_SOFTMAX = (functools.partial(link, dim=-1) for link in (torch.softmax, torch.log_softmax))
+# Two computations of one value differ by less than this share of the largest, or by 16 roundings.
+SAME = 1e-4
 
 
-@dataclass
-class LabelledCall:
-    """A call, what it returns in plain eval mode, and the labels of that result's parts.
+@dataclass(frozen=True, eq=False)
+class Junction:
+    """The last tensor that the step and a part of the call's result have in common.
 
-    `units` is set where the step saw a part in other units than this.
+    Usually that is the part itself. But the call may go on from there, as to probabilities or to the data's
+    units, and the step may have run the same layers in a way of its own.
+
+    Attributes:
+        nodes: The tensor in the step, each time that it was computed there.
+        onward: The way in the call from that tensor to the part at `place`.
     """
 
-    inputs: Inputs
-    result: Any
-    parts: dict[Place, Labels] = field(default_factory=dict)
-    units: Tensor | None = None
+    nodes: list[Node]
+    place: Place
+    onward: list[Node]
 
-    def picked(self, network: BoundCall, values: dict[Place, Tensor]) -> Tensor:
-        """What `output` picks from a result whose parts hold these values, and NaN everywhere else."""
-        tensors = dict(located_tensors(self.result))
-        given = {id(tensors[place]): value for place, value in values.items()}
-        blank = torch.tensor(math.nan, dtype=torch.float64)
-        picked = network.select(
-            map_tensors(self.result, lambda t: given.get(id(t), blank).to(t.device).expand(t.shape))
-        )
-        return picked[..., 0] if any(self.parts[place].indexed for place in values) else picked
-
-    def examples(self, network: BoundCall) -> tuple[str, Rows] | None:
-        """The task and the targets of the part that `output` picks. None if no loss reads it."""
-        for task in dict.fromkeys(labels.task for labels in self.parts.values()):
-            parts = {place: labels for place, labels in self.parts.items() if labels.task == task}
-            compared = {
-                p: labels.compared.double().masked_fill(~labels.compared, math.nan)
-                for p, labels in parts.items()
-            }
-            if not self.picked(network, compared).isnan().all():
-                target = torch.atleast_1d(
-                    self.picked(network, {p: labels.target for p, labels in parts.items()})
-                )
-                if any(labels.indexed for labels in parts.values()):
-                    target = target.nan_to_num(IGNORED).long()
-                else:
-                    target = _as_targets(task, target, network.select(self.result))
-                # A Hugging Face model shifts its labels, even those that were shifted already.
-                own = self.inputs.kwargs.get("labels")
-                if isinstance(own, Tensor) and own.shape == target.shape and is_shifted(self.inputs, own):
-                    target = own
-                return task, Rows(self.inputs, target, True)
-        return None
+    def carried(self, value: Tensor) -> Tensor:
+        """What the part would be if the common tensor had this value."""
+        first, last = self.onward[0], self.onward[-1]
+        return replay(self.onward, {first: value.reshape(first.value.shape)}, value.dtype)[last]
 
 
-def follow(
-    recording: Recording,
-    network: BoundCall,
-    calls: list[ModuleCall],
-    task: str | None,
-    *,
-    fit_units: bool = False,
-) -> tuple[list[LabelledCall], list[Doubt]]:
-    """Those of the calls whose results the step's losses read, and why any other loss was not followed."""
-    tracer = Tracer(module_names(network.model), {})
-    found = [LabelledCall(c.inputs, tracer.run(network.callee, c.inputs.map(torch.clone))) for c in calls]
-    groups: dict[tuple[int, Place, Node], list[Comparison]] = defaultdict(list)
-    units, doubts = {}, []
-    for comparison in find_comparisons(recording):
+class FollowedCall:
+    """A call of the model in plain eval mode, beside a step that has the same weights."""
+
+    def __init__(self, network: BoundCall, inputs: Inputs, recording: Recording) -> None:
+        self.inputs, self.batch = inputs, tensors_in(recording.raw.content)
+        self.summands: list[Summand] = summands(recording)
+        own = inputs.map(torch.clone)
+        with Tape() as tape:
+            self.result = network.callee(*own.args, **own.kwargs)
+        self.parts = dict(located_tensors(self.result))
+        behind = ancestors(summand.node for summand in self.summands)
+        self.junctions: list[Junction] = []
+        for place, part in self.parts.items():
+            if part.is_floating_point() and (end := tape.node_of(part)):
+                self.junctions += _junction(place, end, behind)
+
+    def terms(self, junction: Junction) -> list[Term]:
+        """Those that compare it with something. The others, such as a penalty on its size, say nothing."""
+        terms = (Term(junction.nodes, summand) for summand in self.summands)
+        return [term for term in terms if term.data and term.is_differentiable]
+
+    def picked(self, network: BoundCall, junction: Junction, value: Tensor) -> Tensor:
+        """The prediction if the common tensor had this value. NaN where it comes from another part."""
+        part, carried = self.parts[junction.place], junction.carried(value)
+
+        def stand_in(tensor: Tensor) -> Tensor:
+            return carried if tensor is part else value.new_full((), math.nan).expand(tensor.shape)
+
+        return network.select(map_tensors(self.result, stand_in))
+
+    def selected(self, network: BoundCall, junction: Junction) -> Tensor:
+        """The entries of the common tensor on which the prediction depends."""
+        like = junction.nodes[0].value
+        if len(junction.onward) == 1 and network.select(self.result) is self.parts[junction.place]:
+            return torch.ones((), dtype=torch.bool, device=like.device).expand(like.shape)
+        found = torch.zeros_like(like, dtype=torch.bool)
+        # At its own value a function may be flat, and at any one other it may be undefined.
+        for value in (finite(like), torch.full_like(like, 0.5, dtype=torch.float64)):
+            with torch.enable_grad():
+                picked = torch.atleast_1d(self.picked(network, junction, value.requires_grad_()))
+                if picked.requires_grad:
+                    found |= torch.autograd.grad(picked, value, uneven_weights(picked))[0].nan_to_num(0) != 0
+        return found
+
+    def targets(self, network: BoundCall, task: str, own: Tensor | None) -> Tensor | None:
+        """In the form that a loader would give them. None if no loss reads the prediction.
+
+        Args:
+            own: The batch's target by its form, where it has one.
+        """
+        found: list[Tensor] = []
+        for junction in self.junctions:
+            selected = self.selected(network, junction)
+            terms = self.terms(junction) if selected.any() else []
+            proved = _proved([Proof(term, selected, self.batch) for term in terms], task)
+            found += [self._as_targets(network, junction, labels) for labels in proved]
+        return _agreed(found, own) if found else None
+
+    def _as_targets(self, network: BoundCall, junction: Junction, labels: Labels) -> Tensor:
+        target = self.picked(network, junction, labels.target)
+        if labels.task == "regression":
+            dtype = torch.promote_types(network.select(self.result).dtype, torch.float32)
+            return torch.atleast_1d(target.to(dtype))
+        if len(junction.onward) > 1 or "output" in network.code:
+            # Whatever follows, an entry is the label if raising it raises the prediction.
+            raised, lowered = (
+                self.picked(network, junction, 0.5 + side * (labels.target - 0.5)) for side in (0.5, -0.5)
+            )
+            target = (raised - lowered).sign().clamp_min(0).where(~raised.isnan(), math.nan)
+        if labels.task == "binary":
+            return torch.atleast_1d(target.nan_to_num(IGNORED).long())
+        return _class_indices(target)
+
+
+def _junction(place: Place, end: Node, behind: list[Node]) -> list[Junction]:
+    """At the nearest of `end`'s ancestors that is also `behind` the step's losses, if there is one."""
+    floats = [node for node in behind if node.value.is_floating_point()]
+    for common in (node for node in ancestors([end]) if node.value.is_floating_point()):
+        alike = [node for node in floats if node.value.numel() == common.value.numel()]
+        twins = [node for node in alike if node.value.flatten().equal(common.value.flatten())]
+        twins = twins or [node for node in alike if is_close(node.value, common.value)]
+        if twins:
+            first = [node for node in twins if set(ancestors(node.parents)).isdisjoint(twins)]
+            return [Junction(first, place, between([common], end))]
+    return []
+
+
+def is_close(first: Tensor, second: Tensor) -> bool:
+    rounding = 16 * max(torch.finfo(part.dtype).eps for part in (first, second))
+    first, second = first.flatten().double(), second.flatten().double().to(first.device)
+    size = float(finite(second).abs().max()) if len(second) else 0.0
+    return torch.allclose(first, second, 0, max(SAME, rounding) * size, equal_nan=True)
+
+
+def _proved(proofs: list[Proof], task: str) -> list[Labels]:
+    """A term that cannot be read, such as a second kind of loss, does no harm where others give labels."""
+    found, doubts = [], []
+    for proof in proofs:
         try:
-            key, units[key] = _find_anchor(comparison, calls, found, network.call.units, fit_units)
-            groups[key].append(comparison)
+            labels = proof.labels(task)
         except Doubt as doubt:
-            doubts.append(doubt)
-    for key, comparisons in groups.items():
-        (_, place, anchor), call = key, found[key[0]]
-        try:
-            labels = _carried(recording, anchor, comparisons, task, doubts)
-            labels = _in_units(labels, dict(located_tensors(call.result))[place].shape, units[key])
-            if (earlier := call.parts.get(place)) is not None:
-                target, compared = merged([earlier.target, labels.target]), earlier.compared | labels.compared
-                labels = replace(
-                    labels, target=target, compared=compared, plain=labels.plain and earlier.plain
-                )
-            call.parts[place], call.units = labels, units[key] if call.units is None else call.units
-        except Doubt as doubt:
-            doubts.append(doubt)
-    return [call for call in found if call.parts], doubts
-
-
-def _carried(
-    recording: Recording, anchor: Node, comparisons: list[Comparison], task: str | None, doubts: list[Doubt]
-) -> Labels:
-    """A comparison that cannot be followed, such as a metric in other units, does not hide the others."""
-    try:
-        return carry_back(recording, anchor, comparisons, task)
-    except Doubt:
-        if len(comparisons) == 1:
-            raise
-    usable = []
-    for comparison in comparisons:
-        try:
-            carry_back(recording, anchor, [comparison], task)
-            usable.append(comparison)
-        except Doubt as doubt:
-            doubts.append(doubt)
-    return carry_back(recording, anchor, usable or comparisons, task)
-
-
-def _find_anchor(
-    comparison: Comparison,
-    calls: list[ModuleCall],
-    found: list[LabelledCall],
-    units: Tensor | None,
-    fit: bool,
-) -> tuple[tuple[int, Place, Node], Tensor | None]:
-    """The tensor behind a comparison that is a part of a call's result, perhaps in other units.
-
-    A step may reach it through the call itself, or by running the same layers in its own way.
-    """
-    behind = ancestors([comparison.compared], through_layers=False)
-    parts = [dict(located_tensors(call.result)) for call in found]
-    keys = [
-        (n, call.returned[node], node)
-        for node in behind
-        for n, call in enumerate(calls)
-        if node in call.returned
-    ]
-    keys = keys or [(n, place, node) for node in behind for n in range(len(calls)) for place in parts[n]]
-    pairs = {key: (key[2].value, parts[key[0]][key[1]]) for key in keys if key[1] in parts[key[0]]}
-    pairs = {
-        key: (a, b)
-        for key, (a, b) in pairs.items()
-        if a.numel() == b.numel() and a.is_floating_point() and b.is_floating_point()
-    }
-    for key, (seen, plain) in pairs.items():
-        seen = seen.reshape(plain.shape)
-        # A step may take the logits, where `forward` goes on to probabilities.
-        links = () if comparison.task == "regression" else (Tensor.sigmoid, _SOFTMAX, _LOG_SOFTMAX)
-        if seen.equal(plain) or _agree(seen, plain) or any(_agree(link(seen), plain) for link in links):
-            return key, None
-    for key, (seen, plain) in pairs.items():
-        seen = seen.reshape(plain.shape)
-        line = _fitted_line(seen, plain) if fit and units is None else units
-        if (
-            line is not None
-            and line.shape[1] == _channels(plain)
-            and _agree(seen, plain, line.to(seen.device))
-        ):
-            return key, line
-    raise Doubt("the loss does not read the model's output, but something else, such as a trained head's")
-
-
-def _channels(values: Tensor) -> int:
-    return values.shape[-1] if values.ndim > 1 else 1
-
-
-def _fitted_line(seen: Tensor, plain: Tensor) -> Tensor | None:
-    x, y = (part.double().reshape(-1, _channels(plain)) for part in (seen, plain))
-    slope = ((x - x.mean(0)) * (y - y.mean(0))).sum(0) / (x - x.mean(0)).square().sum(0)
-    return (
-        torch.stack([slope, y.mean(0) - slope * x.mean(0)]).cpu()
-        if len(x) > 3 and (slope > 0).all()
-        else None
-    )
-
-
-def _agree(seen: Tensor, plain: Tensor, line: Tensor | None = None) -> bool:
-    rounding = 16 * max(torch.finfo(part.dtype).eps for part in (plain, seen) if part.is_floating_point())
-    scaled = seen.double() if line is None else seen * line[0]
-    size = scaled.abs().nan_to_num(0, 0).max() if scaled.numel() else 0
-    mapped = scaled if line is None else scaled + line[1]
-    return torch.allclose(mapped, plain.double(), rounding, float((1e-4 + rounding) * size), equal_nan=True)
-
-
-def _in_units(labels: Labels, shape: torch.Size, line: Tensor | None) -> Labels:
-    shape = torch.Size([*shape[:-1], 1]) if labels.indexed else shape
-    target, compared, level = (part.reshape(shape) for part in (labels.target, labels.compared, labels.level))
-    if line is not None and labels.task == "regression":
-        target = target * line[0].to(target) + line[1].to(target)
-    return Labels(
-        labels.task, target.reshape(shape), compared, level, labels.plain and line is None, labels.indexed
-    )
-
-
-def _as_targets(task: str, target: Tensor, output: Tensor) -> Tensor:
-    """In the form that a loader would give them, with `IGNORED` for a missing label."""
-    if task == "regression":
-        return target.to(torch.promote_types(output.dtype, torch.float32))
-    if task == "binary":
-        return target.nan_to_num(IGNORED).long()
-    hot = target.nan_to_num(0)
-    # Along the axis of the classes no label is repeated, and none stands without its zeros.
-    axes = [
-        axis for axis in range(target.ndim - 1, 0, -1) if target.shape[axis] > 1 and hot.sum(axis).max() <= 1
-    ]
-    if not axes and target.ndim > 1:
-        raise Doubt("its losses give an example several classes")
-    axis = min(
-        axes or [0], key=lambda axis: int((((target == 0).sum(axis) > 0) & (hot.sum(axis) == 0)).sum())
-    )
-    return torch.atleast_1d(hot.argmax(axis).masked_fill(hot.sum(axis) == 0, IGNORED))
-
-
-def narrowing(labels: Labels) -> list[list[int]]:
-    """What to take of an output of which the loss reads one column, some columns, or several quantiles."""
-    picks = []
-    for axis in range(1 - labels.target.ndim, 0):
-        compared, level, target = (
-            part.movedim(axis, 0).flatten(1) for part in (labels.compared, labels.level, labels.target)
-        )
-        used, size, levels = compared.any(1).nonzero()[:, 0].tolist(), len(compared), level.nanmean(1)
-        if size == 1 or not used:
+            doubts.append((doubt, proof))
+        else:
+            # A loss may mask a whole batch. A metric that is flat says nothing.
+            blank = Labels(task, torch.full_like(proof.output, math.nan, dtype=torch.float32))
+            found += [labels] if labels else [blank] * (proof.term.sign is not None)
+    for reason, proof in doubts:
+        # A metric may be anything, but a loss that reads further entries hides what they should be.
+        if found and proof.term.sign is None:
             continue
-        same = not (target - target[used[0]]).abs().gt(1e-4 * target.abs().nanmean()).any()
-        if same and levels[used].max() - levels[used].min() > 0.02:
-            median = int((levels - 0.5).abs().nan_to_num(1).argmin())
-            if abs(levels[median] - 0.5) > 0.01:
-                raise Doubt("it predicts several quantiles, and the median is not among them")
-            picks.append([axis, median])
-        elif len(used) == 1:
-            picks.append([axis, -1 if used[0] == size - 1 else used[0]])
-        elif axis == -1 and len(used) == used[-1] + 1 - used[0] < size:
-            picks.append([axis, used[0], used[-1] + 1])
-    return picks
+        unread = proof.reach()[1] != 0
+        for labels in found:
+            unread &= labels.target.isnan()
+        if unread.any():
+            raise reason
+    return found
+
+
+def _class_indices(one_hot: Tensor) -> Tensor:
+    for axis in range(one_hot.ndim - 1, -1, -1):
+        # Along the axis of the classes, each example has one label or no entry at all.
+        count = one_hot.sum(axis)
+        if one_hot.shape[axis] > 1 and ((count == 1) | one_hot.isnan().all(axis)).all():
+            return torch.atleast_1d(one_hot.argmax(axis).masked_fill(count != 1, IGNORED))
+    raise Doubt("the output does not hold all the classes that the loss reads")
+
+
+def is_labelled(target: Tensor) -> Tensor:
+    return ~target.isnan() if target.is_floating_point() else target != IGNORED
+
+
+def same_targets(first: Tensor, second: Tensor, where: Any = ...) -> bool:
+    """But for their type, rounding, and axes of size 1."""
+    if not same_but_for_ones(first.shape, second.shape):
+        return False
+    first, second = first[where].double(), second.reshape(first.shape)[where].double()
+    return torch.allclose(
+        first, second, 1e-6, 1e-6 * float(finite(second).abs().mean().nan_to_num(0)), equal_nan=True
+    )
+
+
+def is_constant(target: Tensor) -> bool:
+    return len(target[is_labelled(target)].unique()) < 2
+
+
+def _agreed(targets: list[Tensor], own: Tensor | None) -> Tensor:
+    """Where terms disagree, as a teacher's or a prior's may, those with the batch's own targets count."""
+    choices = [targets]
+    if len(targets) > 1:
+        choices.append([t for t in targets if own is not None and same_targets(t, own, is_labelled(t))])
+        choices.append([target for target in targets if not is_constant(target)])
+    for first, *rest in filter(None, choices):
+        for target in rest:
+            first = first.where(is_labelled(first), target)
+        if all(same_targets(target, first, is_labelled(target)) for target in rest):
+            return first
+    raise Doubt("its losses compare the output with different targets")

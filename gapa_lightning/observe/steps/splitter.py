@@ -1,32 +1,34 @@
 """Finding the inputs and the targets in each batch, in the way that a `Call` names."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from gapa_lightning.compat.torch import pytree
 from gapa_lightning.core.containers import tensors_in
+from gapa_lightning.core.ranks import Ranks, digest
 from gapa_lightning.core.rows import Inputs, Rows
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.observe.loading.reader import RawBatch
-from gapa_lightning.observe.loading.unpacking import Unpacker, checked_target, has_blanks, with_blank_targets
-from gapa_lightning.observe.steps.comparisons import Doubt
-from gapa_lightning.observe.steps.following import follow
-from gapa_lightning.observe.steps.sandbox import ModuleCall, Recording, Sandbox, has_step
-from gapa_lightning.observe.steps.tokens import shifted
+from gapa_lightning.observe.loading.reader import RawBatch, RowFinder
+from gapa_lightning.observe.loading.unpacking import has_blanks, with_blank_targets
+from gapa_lightning.observe.steps.following import FollowedCall, same_targets
+from gapa_lightning.observe.steps.form import Form, same_values
+from gapa_lightning.observe.steps.loss import Doubt
+from gapa_lightning.observe.steps.passes import StepRunner, has_step
+from gapa_lightning.observe.steps.tokens import is_shifted
+from gapa_lightning.observe.steps.watching import ModuleCall, Recording
 from gapa_lightning.observe.tracing.borrowing import borrowed
-from gapa_lightning.observe.tracing.call import BoundCall
+from gapa_lightning.observe.tracing.call import BoundCall, Call
 
 
 class Splitter:
     """`training`, `validation` and `test` split a labelled batch, and `inputs` any batch.
 
     Args:
-        task: None until it is known.
+        task: None where it is not known yet, and no loss is followed.
         trainer: The Trainer, if one is running.
         live: The module that the Trainer runs. Its steps are followed in place of the model's.
     """
@@ -35,162 +37,194 @@ class Splitter:
         self, network: BoundCall, task: str | None, trainer: Any = None, live: nn.Module | None = None
     ) -> None:
         self.network, self.call, self.task, self.trainer = network, network.call, task, trainer
-        self.live = network.model if live is None else live
+        self.live, self.form = network.model if live is None else live, Form(network)
         self.follows_predict_step = live is not None
-        # For each kind of data, the step that has been found to serve it. None stands for the batch's form.
-        self.settled: dict[str, str | None] = {}
+        # The call as far as all batches so far bear it out.
+        self.borne_out = network.call
+        # Batches whose form has been proved right, which a variational fit reads again and again.
+        self._plain_batches: set[tuple[int, int, str]] = set()
+        self._test_has_loss = False
 
     @cached_property
-    def unpacker(self) -> Unpacker:
-        return Unpacker(self.network.module, self.network.needed("unpack"))
-
-    @cached_property
-    def sandbox(self) -> Sandbox:
+    def runner(self) -> StepRunner:
         datamodule = getattr(self.trainer, "datamodule", None) or self.network.code.get("datamodule")
-        return Sandbox(self.live, self.trainer, datamodule)
+        return StepRunner(self.live, self.trainer, datamodule)
 
-    def training(self, raw: RawBatch) -> list[Rows]:
-        return self._examples(raw, "training_step")
+    @property
+    def training(self) -> RowFinder:
+        return RowFinder(self._training, self.close)
 
-    def validation(self, raw: RawBatch) -> list[Rows]:
-        return self._examples(raw, self.call.targets_from)
+    @property
+    def validation(self) -> RowFinder:
+        return RowFinder(self._validation, self.close)
 
-    def test(self, raw: RawBatch) -> list[Rows]:
-        return self._examples(raw, "test_step")
+    def close(self) -> None:
+        if "runner" in vars(self):
+            self.runner.close()
 
-    def _examples(self, raw: RawBatch, own_step: str) -> list[Rows]:
+    def checked_call(self, ranks: Ranks) -> Call:
+        """What to store after the validation pass, in which any batch may have ruled out a shortcut."""
+        calls = ranks.gather(lambda: self.borne_out)
+        inputs_from = "call" if any(call.inputs_from == "call" for call in calls) else self.call.inputs_from
+        return replace(self.call, inputs_from=inputs_from, plain=all(call.plain for call in calls))
+
+    # Labelled batches.
+
+    def _validation(self, raw: RawBatch) -> list[Rows]:
         if self.call.targets_from == "form":
-            found = self._by_form(raw)
-            return [replace(found, target=shifted(found.inputs, found.target)) if self.call.shift else found]
-        failure: Exception | None = None
-        steps = [self.settled[own_step]] if own_step in self.settled else [own_step, self.call.targets_from]
-        with borrowed(self.network.model):
-            for step in (step for step in dict.fromkeys(steps) if step and has_step(self.live, step)):
-                try:
-                    if followed := self._followed(self.sandbox.run(step, raw)):
-                        self.settled[own_step] = step
-                        return followed
-                except Exception as error:
-                    failure = error
-        if isinstance(failure, Doubt):
+            return self._by_form(raw)
+        key = (raw.loader, raw.seed, digest(tensors_in(raw.content))) if self.borne_out.plain else None
+        if key in self._plain_batches:
+            return self._by_form(raw)
+        recording = self.runner.run(self.call.targets_from, raw)
+        try:
+            found = self.followed(recording)
+        except Doubt as doubt:
             raise GAPAError(
-                f"{step} cannot be followed on batch {raw.number}: {failure}. Say what the model predicts "
-                "with predict=lambda module, batch: ... and target=lambda batch: ...."
-            )
-        if failure is not None:
-            raise failure
-        return []
-
-    def _followed(self, recording: Recording) -> list[Rows]:
-        calls, doubts = follow(recording, self.network, self.calls(recording), self.task)
-        found = [labelled[1] for call in calls if (labelled := call.examples(self.network)) is not None]
-        if not found and (failure := next(iter(doubts), recording.error)) is not None:
-            raise failure
+                f"{recording.step} cannot be followed on batch {raw.number}: {doubt}. Say what the model "
+                "predicts, and its target in the same units, with predict= and target=."
+            ) from None
+        if not found and recording.error is not None:
+            raise recording.error
+        self.note(raw, found)
+        if key is not None and self.borne_out.plain:
+            self._plain_batches.add(key)
         return found
 
-    def _by_form(self, raw: RawBatch) -> Rows:
-        target = self.network.needed("target")
-        if target is None and self.call.inputs_from == "form":
-            return Rows(*self.unpacker(raw.content))
-        inputs = self.inputs(raw)
-        if len(inputs) > 1:
+    def _training(self, raw: RawBatch) -> list[Rows]:
+        """Training rows place the GPs, so here a loss that cannot be followed costs only its targets."""
+        if self.call.targets_from == "form" or self.borne_out.plain:
+            return self._by_form(raw)
+        if has_step(self.live, "training_step"):
+            recording = self.runner.run("training_step", raw)
+            try:
+                if found := self.followed(recording):
+                    return found
+            except Doubt:
+                pass
+            with borrowed(self.network.model):
+                if found := [self._unlabelled(call.inputs) for call in self.calls(recording)]:
+                    return found
+        return [self._unlabelled(inputs) for inputs in self.inputs(raw)]
+
+    def _unlabelled(self, inputs: Inputs) -> Rows:
+        with borrowed(self.network.model):
+            own = inputs.map(torch.clone)
+            output = self.network.select(self.network.callee(*own.args, **own.kwargs))
+        return Rows(inputs, torch.full_like(torch.atleast_1d(output), math.nan))
+
+    def test(self, raw: RawBatch, watched: Recording | None = None) -> list[Rows]:
+        """`watched` is the user's own `test_step` on this batch."""
+        follows = self.call.targets_from != "form"
+        if watched is None and follows and has_step(self.live, "test_step"):
+            watched = self.runner.run("test_step", raw)
+        if watched is not None and follows:
+            try:
+                found = self.followed(watched)
+            except Doubt:
+                # A test step may compute anything. Only the validation step has been proved.
+                pass
+            else:
+                self._test_has_loss |= bool(found)
+                if self._test_has_loss:
+                    return found
+        seen = [call.inputs for call in self._made(watched)] if watched is not None else []
+        if not follows or self.call.plain:
+            return self._by_form(raw, seen if len(seen) == 1 else None)
+        return self._validation(raw)
+
+    def _by_form(self, raw: RawBatch, inputs: list[Inputs] | None = None) -> list[Rows]:
+        if inputs is None and self.call.inputs_from in ("call", "first"):
+            inputs = self.inputs(raw)
+        if inputs is not None and len(inputs) > 1:
             raise GAPAError("The step calls the model several times for one target. Pass predict= as well.")
-        if target is None:
-            return Rows(inputs[0], self.unpacker.target(raw.content))
-        return Rows(inputs[0], checked_target(target(raw.content)), masked=True)
+        return [self.form.rows(raw.content, inputs[0] if inputs else None)]
+
+    # Following a step.
+
+    def followed(self, recording: Recording) -> list[Rows]:
+        """The rows of each call whose prediction a loss reads."""
+        assert self.task is not None
+        found, batch = [], recording.raw.content
+        with borrowed(self.network.model):
+            for inputs in (call.inputs for call in self.calls(recording)):
+                own = self.form.target(batch, inputs)
+                target = FollowedCall(self.network, inputs, recording).targets(self.network, self.task, own)
+                if target is None:
+                    continue
+                # A Hugging Face model shifts its labels, even those that were shifted already.
+                labels = inputs.kwargs.get("labels")
+                if isinstance(labels, Tensor) and labels.shape == target.shape and is_shifted(inputs, labels):
+                    target = labels
+                if own is not None and same_targets(target, own):
+                    found.append(Rows(inputs, own, masked=bool(own.isnan().any())))
+                else:
+                    found.append(Rows(inputs, target, masked=True))
+                if self.form.gives(batch, inputs):
+                    # Any other call is on another view of the same rows.
+                    return found[-1:]
+        return found
+
+    def note(self, raw: RawBatch, found: list[Rows]) -> None:
+        """Rule out the shortcuts that would have read this batch otherwise."""
+        call, direct = self.borne_out, len(found) == 1 and self.form.gives(raw.content, found[0].inputs)
+        if call.inputs_from == "form" and found and not direct:
+            call = replace(call, inputs_from="call")
+        self.borne_out = replace(call, plain=call.plain and direct and not found[0].masked)
 
     def calls(self, recording: Recording) -> list[ModuleCall]:
-        """The model's distinct calls for the recorded batch. The step need not have made them itself."""
-        made = [call for call in recording.calls if not call.from_weights and not has_blanks(call.inputs)]
-        if self.call.inputs_from == "first":
-            return [ModuleCall("", call.inputs, False, False) for call in made[:1]]
-        if self.call.inputs_from != "call":
-            return [ModuleCall("", self._direct_inputs(recording.batch), False, True)]
-        return distinct([call for call in made if call.module == self.call.module])
+        """The model's calls for the recorded batch. The step need not have made them itself."""
+        made = self._made(recording)
+        if made or self.call.inputs_from in ("call", "first"):
+            return made
+        return [ModuleCall("", self.form.inputs(recording.raw.content), False)]
 
-    def _direct_inputs(self, batch: Any) -> Inputs:
-        if self.call.inputs_from == "whole":
-            return Inputs((batch,))
-        if self.call.inputs_from == "form":
-            return self.unpacker.inputs(batch)
-        if not (inputs := self.unpacker.by_name(batch)).kwargs:
-            raise GAPAError(f"The batch has none of the arguments of forward{self.unpacker.signature}.")
-        return inputs
+    def _made(self, recording: Recording) -> list[ModuleCall]:
+        """The step's distinct calls of the model, unless the user has said how to call it."""
+        if {"predict", "unpack"} & {*self.call.needs, *self.network.code}:
+            return []
+        calls = [call for call in recording.calls if not call.from_weights and not has_blanks(call.inputs)]
+        own = [call for call in calls if call.module == self.call.module]
+        found: list[ModuleCall] = []
+        for call in own or (calls[:1] if self.call.inputs_from == "first" else []):
+            if not any(same_values(call.inputs, other.inputs) for other in found):
+                found.append(call)
+        return found
 
-    def inputs(self, raw: RawBatch, *, predicting: bool = False) -> list[Inputs]:
-        """The inputs of a batch that may have no target. While `predicting`, `predict_step` knows best."""
-        direct = self.call.inputs_from not in ("call", "first")
-        if direct and (
-            not predicting
-            or not self.follows_predict_step
-            or {"predict", "unpack"} & {*self.call.needs, *self.network.code}
-        ):
-            return [self._direct_inputs(raw.content)]
-        labelled = [None if direct else "validation_step", *([] if direct else ["training_step"])]
-        steps = ["predict_step", *labelled] if predicting else [*labelled, "predict_step"]
-        for step in [self.settled["inputs"]] if "inputs" in self.settled else steps:
-            found = [self._direct_inputs(raw.content)] if step is None else self._inputs_in(step, raw)
-            if found:
-                # Where the step adds nothing to the batch's form, later batches are spared it.
-                self.settled["inputs"] = None if step and direct and self._is_direct(found, raw) else step
-                return found
+    # Batches that may have no target.
+
+    def inputs(
+        self, raw: RawBatch, watched: Recording | None = None, *, predicting: bool = False
+    ) -> list[Inputs]:
+        """`watched` is the user's own `predict_step`. While `predicting`, that step is asked first."""
+        if watched is None and predicting and self.follows_predict_step:
+            watched = self._until_call("predict_step", raw)
+        if watched is not None and (found := self._shares(watched)):
+            return found
+        if self.call.inputs_from not in ("call", "first"):
+            return [self.form.inputs(raw.content)]
+        # A user's own run gets no second step from us.
+        steps = (
+            ()
+            if watched is not None and not predicting
+            else ("validation_step", "training_step", "predict_step")
+        )
+        for step in steps:
+            for batch in with_blank_targets(raw.content):
+                recording = self._until_call(step, replace(raw, content=batch))
+                if recording is not None and (found := self._shares(recording)):
+                    return found
         raise GAPAError(
-            "None of the module's steps calls the model on this batch. Give it a batch like the validation "
-            "loader's, or call gapa with the model's own arguments."
+            "No step calls the model once for each row of this batch. Give gapa.predict batches like the "
+            "validation loader's, or call gapa with the model's own arguments."
         )
 
-    def _is_direct(self, found: list[Inputs], raw: RawBatch) -> bool:
-        try:
-            return len(found) == 1 and same_values(found[0], self._direct_inputs(raw.content))
-        except GAPAError:
-            return False
+    def _until_call(self, step: str, raw: RawBatch) -> Recording | None:
+        return self.runner.run_until_call(step, raw, self.call.module) if has_step(self.live, step) else None
 
-    def _inputs_in(self, step: str, raw: RawBatch) -> list[Inputs]:
-        if not has_step(self.live, step):
-            return []
-        with borrowed(self.network.model):
-            for batch in [raw.content] if step == "predict_step" else with_blank_targets(raw.content):
-                recording = self.sandbox.run(step, RawBatch(batch, raw.loader, raw.number))
-                made = [c for c in recording.calls if not c.from_weights and not has_blanks(c.inputs)]
-                own = [call for call in made if call.module == self.call.module]
-                calls = own or (made[:1] if self.call.inputs_from == "first" else [])
-                if len(distinct(calls)) == 1:
-                    return [calls[0].inputs]
-                if calls:
-                    return self._shares(recording, calls)
-        return []
-
-    def _shares(self, recording: Recording, calls: list[ModuleCall]) -> list[Inputs]:
-        """Several calls may each take a share of the rows, or the same rows in several ways."""
-        if labelled := follow(recording, self.network, distinct(calls), self.task)[0]:
-            return [call.inputs for call in labelled]
-        rows = sum(len(torch.atleast_1d(next(iter(call.returned)).value)) for call in calls if call.returned)
-        returned = [tensor.shape[:1] for tensor in tensors_in(recording.result)[:1]]
-        return [call.inputs for call in calls] if returned == [(rows,)] else []
-
-
-def distinct(calls: Sequence[ModuleCall]) -> list[ModuleCall]:
-    """Calls with the same inputs count as one, which has the results of them all."""
-    found: list[ModuleCall] = []
-    for call in calls:
-        if (twin := next((other for other in found if same_values(other.inputs, call.inputs)), None)) is None:
-            found.append(call)
-        else:
-            twin.returned |= call.returned
-    return found
-
-
-def same_values(first: Any, second: Any) -> bool:
-    """Whether two batches, or sets of inputs, hold the same tensors and the same plain values."""
-    pairs = [tensors_in(part) for part in (first, second)]
-    if len(pairs[0]) != len(pairs[1]) or _plain_values(first) != _plain_values(second):
-        return False
-    return all(
-        a.shape == b.shape and a.dtype == b.dtype and torch.allclose(a.to_dense(), b.to_dense(), 0, 0, True)
-        for a, b in zip(*pairs, strict=True)
-    )
-
-
-def _plain_values(value: Any) -> list[Any]:
-    leaves = pytree.tree_leaves((value.args, value.kwargs) if isinstance(value, Inputs) else value)
-    return [leaf for leaf in leaves if isinstance(leaf, int | float | str)]
+    def _shares(self, recording: Recording) -> list[Inputs]:
+        """Several calls may each take a share of the rows. Then their rows add up to those of the result."""
+        calls = self._made(recording)
+        rows = sum(len(torch.atleast_1d(node.value)) for call in calls for node in [*call.returned][:1])
+        whole = {recording.rows, *(len(t) for t in tensors_in(recording.raw.content)[:1] if t.ndim)}
+        return [call.inputs for call in calls] if len(calls) == 1 or rows in whole else []

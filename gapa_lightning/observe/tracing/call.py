@@ -23,9 +23,10 @@ class Call(Record, schema="call"):
             "named" its entries that match the arguments. "call" takes the step's own call of the module,
             and "first" the step's first call of any module.
         targets_from: "form", or the name of the step whose loss gives them.
-        units: Slopes and intercepts `(2, channels)` from the step's output to that of plain eval mode.
+        units: Unused. Only files of earlier releases fill it.
         needs: The names of the `UserCode` that the fit used.
         shift: Whether the batch's labels are a causal model's own inputs, and so one position behind.
+        plain: Whether the step was seen to use the batch's own inputs and targets, with nothing masked.
     """
 
     module: str = ""

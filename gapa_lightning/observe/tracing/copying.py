@@ -41,21 +41,30 @@ def frozen_copy(model: M) -> M:
     # Some libraries keep their Trainer or its callbacks on the module.
     memo |= {id(item): item for item in attributes_of(model) if is_a(item, "Trainer", "Callback")}
     try:
-        duplicate = copy.deepcopy(model, memo)
-    except Exception as error:
-        raise GAPAError(
-            f"GAPA keeps a copy of the model, but copy.deepcopy failed: {error}. Drop the offending "
-            "attribute in the model's __getstate__, or use gl.fit, which copies nothing for GAPA-Free."
-        ) from error
+        duplicate = copy.deepcopy(model, copies := dict(memo))
+    except Exception:
+        duplicate = copy.deepcopy(model, copies := memo | _uncopyable(model, memo))
     drop_compiled_methods(duplicate)
     for module in duplicate.modules():
         for name, value in list(vars(module).items()):
             if isinstance(value, FunctionType) and value.__closure__:
-                vars(module)[name] = _rebound(value, memo)
+                vars(module)[name] = _rebound(value, copies)
     duplicate.zero_grad()
     # A model's own train() need not return it.
     duplicate.requires_grad_(False).eval()
     return duplicate
+
+
+def _uncopyable(model: nn.Module, memo: dict[int, Any]) -> dict[int, Any]:
+    """Attributes such as a lock or an open file, which the copy shares with the model."""
+    found, memo = {}, memo | {id(module): module for module in model.modules()}
+    for item in attributes_of(model):
+        if not isinstance(item, dict | list | tuple | Tensor):
+            try:
+                copy.deepcopy(item, dict(memo))
+            except Exception:
+                found[id(item)] = item
+    return found
 
 
 def _rebound(function: FunctionType, copies: dict[int, Any]) -> FunctionType:

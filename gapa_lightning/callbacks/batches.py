@@ -1,0 +1,38 @@
+"""The error bars for one batch of a test or predict run, from the calls that its step was seen to make."""
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.core.prediction import Prediction
+from gapa_lightning.core.rows import Rows
+from gapa_lightning.methods.gapa.model import GAPA
+from gapa_lightning.modules.scoreboard import predict_all
+from gapa_lightning.observe.loading.reader import RawBatch
+from gapa_lightning.observe.steps.splitter import Splitter
+from gapa_lightning.observe.steps.watching import NextStep
+
+
+class WatchedBatch:
+    """Made just before the step. Its results are there after it, for whichever callback asks first."""
+
+    def __init__(self, gapa: GAPA, splitter: Splitter, step: str, raw: RawBatch) -> None:
+        self.gapa, self.splitter = gapa, splitter
+        self.step = NextStep(splitter.live, step, raw, splitter.call.module)
+
+    @cached_property
+    def rows(self) -> list[Rows]:
+        return self.splitter.test(self.step.recording.raw, self.step.recording)
+
+    @cached_property
+    def tested(self) -> tuple[Prediction, Tensor] | None:
+        """The prediction and its target. None if the batch has no labelled rows."""
+        if not self.rows:
+            return None
+        calls = [part.inputs.map(torch.clone) for part in self.rows]
+        return predict_all(self.gapa, calls), torch.cat([part.target for part in self.rows])
+
+    @cached_property
+    def predicted(self) -> Prediction:
+        return predict_all(self.gapa, self.splitter.inputs(self.step.recording.raw, self.step.recording))

@@ -1,0 +1,173 @@
+"""Watching one step of a module: the calls that it makes of the network, and the losses that it computes."""
+
+import functools
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from gapa_lightning.compat.torch import module_names
+from gapa_lightning.compat.twins import is_a
+from gapa_lightning.core.containers import Place, located_tensors, tensors_in
+from gapa_lightning.core.rows import Inputs
+from gapa_lightning.observe.loading.reader import RawBatch
+from gapa_lightning.observe.steps.tape import Node, Tape
+
+
+@dataclass
+class ModuleCall:
+    """A call that a step made of a module.
+
+    Attributes:
+        from_weights: Whether an input had already passed a layer.
+        returned: The nodes of the result's tensors, with their places in it.
+    """
+
+    module: str
+    inputs: Inputs
+    from_weights: bool
+    returned: dict[Node, Place] = field(default_factory=dict)
+
+
+@dataclass
+class Recording:
+    """One step on one batch.
+
+    Attributes:
+        raw: The batch as it was before the step, which may change its own.
+        losses: What the step returned, or logged under a name with "loss" in it.
+        numbers: All single numbers that it computed from the weights.
+        rows: The length of the first tensor that it returned.
+        error: What ended it, in a pass of ours.
+    """
+
+    step: str
+    raw: RawBatch
+    calls: list[ModuleCall] = field(default_factory=list)
+    losses: list[Node] = field(default_factory=list)
+    numbers: list[Node] = field(default_factory=list)
+    rows: int | None = None
+    error: Exception | None = None
+
+
+@contextmanager
+def replaced(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:
+    """A hook would miss `self.forward(x)`, so the instance has another method for a moment."""
+    own = vars(module).get(name)
+    vars(module)[name] = method
+    try:
+        yield
+    finally:
+        vars(module).pop(name, None)
+        if own is not None:
+            vars(module)[name] = own
+
+
+class Watcher:
+    """Fills a recording.
+
+    Args:
+        only: For a step of the user's own run, the names of the modules whose calls count. These run
+            unwatched, just as they would without us. By default all calls count, and are watched inside too.
+        on_call: Is told of each call before it is made.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        recording: Recording,
+        only: Collection[str] | None = None,
+        on_call: Callable[[ModuleCall], None] | None = None,
+    ) -> None:
+        self.model, self.recording, self.only, self.on_call = model, recording, only, on_call
+        self.tape, self.thread, self.inside = Tape(), threading.get_ident(), False
+        recording.numbers = self.tape.numbers
+
+    def run(self, step: Callable[[], Any]) -> Any:
+        with ExitStack() as stack:
+            for module, name in module_names(self.model).items():
+                if self.only is None or name in self.only:
+                    stack.enter_context(replaced(module, "forward", self._forward(name, module.forward)))
+                if is_a(module, "LightningModule"):
+                    stack.enter_context(replaced(module, "log", self._log(module.log)))  # type: ignore[arg-type]
+            with self.tape:
+                result = step()
+        loss = result.get("loss") if isinstance(result, dict) else result
+        if not isinstance(loss, Tensor) or loss.ndim == 0:
+            self._add_loss(loss)
+        self.recording.rows = next((len(tensor) for tensor in tensors_in(result) if tensor.ndim), None)
+        return result
+
+    def _add_loss(self, value: Any) -> None:
+        values = value.metric_state.values() if isinstance(value, Metric) else [value]
+        self.recording.losses += [node for node in map(self.tape.node_of, values) if node is not None]
+
+    def _log(self, log: Callable[..., None]) -> Callable[..., None]:
+        def watched(name: str, value: Any, *args: Any, **kwargs: Any) -> None:
+            with self.tape.paused():
+                if "loss" in name.lower():
+                    self._add_loss(value)
+                log(name, value, *args, **kwargs)
+
+        return watched
+
+    def _forward(self, name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self.inside or threading.get_ident() != self.thread:
+                return forward(*args, **kwargs)
+            call = self._note_call(name, Inputs(args, kwargs))
+            self.inside = True
+            try:
+                with nullcontext() if self.only is None else self.tape.paused():
+                    result = forward(*args, **kwargs)
+            finally:
+                self.inside = False
+            self._note_result(call, result)
+            return result
+
+        return watched
+
+    def _note_call(self, name: str, inputs: Inputs) -> ModuleCall:
+        with self.tape.paused():
+            from_weights = any(map(self.tape.node_of, inputs.tensors()))
+            call = ModuleCall(name, inputs.map(lambda tensor: torch.clone(tensor.detach())), from_weights)
+        self.recording.calls.append(call)
+        if self.on_call is not None:
+            self.on_call(call)
+        return call
+
+    def _note_result(self, call: ModuleCall, result: Any) -> None:
+        with self.tape.paused():
+            for place, tensor in located_tensors(result):
+                if self.only is not None and self.tape.node_of(tensor) is None:
+                    self.tape.add(tensor)
+                if (node := self.tape.node_of(tensor)) is not None:
+                    call.returned.setdefault(node, place)
+
+
+class NextStep:
+    """Watches the user's own run take its next step. The module is as it was once that step has ended.
+
+    Args:
+        called: The name of the module that makes the prediction.
+    """
+
+    def __init__(self, module: nn.Module, step: str, raw: RawBatch, called: str) -> None:
+        self.recording, self._waiting = Recording(step, raw.copied()), ExitStack()
+        own, only = getattr(module, step), {called} if called else {*module_names(module).values()}
+
+        @functools.wraps(own)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            self.cancel()
+            return Watcher(module, self.recording, only).run(lambda: own(*args, **kwargs))
+
+        self._waiting.enter_context(replaced(module, step, watched))
+
+    def cancel(self) -> None:
+        self._waiting.close()
