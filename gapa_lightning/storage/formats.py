@@ -7,11 +7,12 @@ import torch
 
 from gapa_lightning.errors import GAPAError
 
-VERSIONS = {"calibration": 3, "gapa": 3, "laplace": 4, "nngp": 3, "backbone": 2, "table": 2, "config": 2}
-# By the name of one of our classes: the arguments that make it do what it did when configs were at version 1.
-CONFIG_V1_ARGUMENTS: dict[str, dict[str, Any]] = {
-    "BackboneModule": {"recipe": "plain"},
-    "TableDataModule": {"reading_rules": 1},
+VERSIONS = {"calibration": 3, "gapa": 3, "laplace": 4, "nngp": 3, "backbone": 2, "table": 3, "config": 3}
+# By a config's version and the name of one of our classes: the arguments that make it do what it did up to
+# that version.
+FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
+    1: {"BackboneModule": {"recipe": "plain"}, "TableDataModule": {"reading_rules": 1}},
+    2: {},
 }
 
 
@@ -46,12 +47,13 @@ def check_version(found: int, kind: str, source: str) -> None:
 def upgraded_config(config: Any, version: int, source: str) -> Any:
     """A run's config, or a part of it, in the newest version. Whatever it sets itself is kept."""
     check_version(version, "config", source)
-    if version > 1 or not isinstance(config, dict):
+    if not isinstance(config, dict):
         return config
     config = {key: upgraded_config(value, version, source) for key, value in config.items()}
     ours = re.fullmatch(r"(?:gapa_lightning\.(?:\w+\.)*)?(\w+)", config.get("class_path", ""))
-    if ours and ours[1] in CONFIG_V1_ARGUMENTS:
-        config["init_args"] = CONFIG_V1_ARGUMENTS[ours[1]] | (config.get("init_args") or {})
+    for last, defaults in FORMER_DEFAULTS.items():
+        if ours and version <= last and ours[1] in defaults:
+            config["init_args"] = defaults[ours[1]] | (config.get("init_args") or {})
     return config
 
 

@@ -111,4 +111,4 @@ def test_an_encoding_of_version_1_matches_a_number_in_missing_as_it_is_spelt():
 def test_a_newer_encoding_is_refused():
     state = torch.load(STORED, weights_only=True)["TableDataModule"]
     with pytest.raises(gl.GAPAError, match="Upgrade"):
-        TableDataModule("houses.csv", target="price").load_state_dict(state | {"version": 3})
+        TableDataModule("houses.csv", target="price").load_state_dict(state | {"version": 4})

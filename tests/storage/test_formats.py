@@ -65,8 +65,8 @@ def test_a_config_fits_a_table_by_the_rules_of_its_version(stored, kind):
 
 
 def test_a_newer_config_is_refused():
-    Path("config.yaml").write_text((FORMATS / "config_v2.yaml").read_text().replace("version 2", "version 3"))
-    with pytest.raises(SystemExit, match=r"config\.yaml has format version 3"):
+    Path("config.yaml").write_text((FORMATS / "config_v2.yaml").read_text().replace("version 2", "version 4"))
+    with pytest.raises(SystemExit, match=r"config\.yaml has format version 4"):
         command("fit", "--config", "config.yaml")
 
 
