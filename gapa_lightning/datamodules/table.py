@@ -12,7 +12,7 @@ from gapa_lightning.compat.twins import EitherDataModule
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.datamodules.base import EVALUATION_BATCH_SIZE, Pair, already_collated
 from gapa_lightning.datamodules.tables.datasets import NewRows, TableRows
-from gapa_lightning.datamodules.tables.options import MISSING, TableOptions, listed, name_key
+from gapa_lightning.datamodules.tables.options import MISSING, TableOptions, has_role, listed, name_key
 from gapa_lightning.datamodules.tables.reading import (
     SPLIT_NAMES,
     LearntTable,
@@ -46,6 +46,11 @@ class TableDataModule(EitherDataModule):
         missing: What stands for no value, besides an empty cell. By default NA, N/A, #N/A, NaN, null, ?, -.
             A number matches by value, however a cell spells it.
         keep_extremes: Fit and score even the rows with a value far beyond all others.
+        group: The column that says which customer, patient or other entity a row is about, so that the error
+            bars hold for new ones. By default an identifier whose values repeat. False splits every row by
+            itself, copies too.
+        time: The column of dates or numbers that says when a row arose. Error bars widen beyond its last
+            value. By default a date by which the file is sorted. False for none.
         split: "random", or "order" to hold out the last rows of the file.
         seed: The random seed that chooses the random split.
         val_share: The share of the rows for validation, unless there is a `val_path`.
@@ -83,6 +88,8 @@ class TableDataModule(EitherDataModule):
         numeric: str | Sequence[str | int] | None = None,
         missing: str | int | float | Sequence[str | int | float] | None = None,
         keep_extremes: bool = False,
+        group: bool | str | None = None,
+        time: bool | str | None = None,
         split: Literal["random", "order"] = "random",
         seed: int = 0,
         val_share: float = 0.2,
@@ -119,9 +126,11 @@ class TableDataModule(EitherDataModule):
             task=task,
             ignore=_names(ignore),
             categorical=_names(categorical),
-            numeric=_names(numeric),
+            numeric=_with_time(_names(numeric), time),
             missing=MISSING if missing is None else _names(missing),
             keep_extremes=keep_extremes,
+            group=group,
+            time=time,
             encoding=encoding,
             separator="\t" if separator in ("tab", r"\t") else separator,
             decimal=decimal,
@@ -230,6 +239,11 @@ class TableDataModule(EitherDataModule):
                 f"other rows as `{split}_path`."
             )
         return self._splits[split]
+
+
+def _with_time(numeric: list[str], time: bool | str | None) -> list[str]:
+    """The time is an input, even where it counts the rows."""
+    return [*numeric, time] if isinstance(time, str) and not has_role(time, numeric) else numeric
 
 
 def _names(names: str | float | Sequence[str | float] | None) -> list[str]:

@@ -12,7 +12,7 @@ VERSIONS = {"calibration": 3, "gapa": 3, "laplace": 4, "nngp": 3, "backbone": 2,
 # that version.
 FORMER_DEFAULTS: dict[int, dict[str, dict[str, Any]]] = {
     1: {"BackboneModule": {"recipe": "plain"}, "TableDataModule": {"reading_rules": 1}},
-    2: {},
+    2: {"TableDataModule": {"group": False, "time": False}},
 }
 
 

@@ -82,12 +82,13 @@ SCHEMAS = {
     ),
     "units": Schema("input_mean input_scale noise"),
     # A table.
-    "table": Schema("encoding split origin"),
+    "table": Schema("encoding split origin", added=_absent("structure")),
     "encoding": Schema(
         "inputs targets dropped missing separator decimal day_first", added={"missing_by_value": False}
     ),
     "column": Schema("name kind unit since centre low high had_missing periods levels spellings"),
-    "split": Schema("rows val test seed"),
+    "split": Schema("rows val test seed", added=_absent("parts")),
+    "structure": Schema("group time copies"),
     "origin": Schema("digest witnesses"),
 }
 # Files that name no law hold this one.

@@ -17,6 +17,7 @@ from gapa_lightning.datamodules.tables.files import Chunk, TableFile
 from gapa_lightning.datamodules.tables.notation import Notation
 from gapa_lightning.datamodules.tables.options import TableOptions, quoted
 from gapa_lightning.datamodules.tables.problems import TableError, with_all_problems
+from gapa_lightning.datamodules.tables.structure import Structure
 from gapa_lightning.errors import GAPAWarning
 from gapa_lightning.observe.loading.reader import EVALUATION_BATCH_SIZE, Pair
 
@@ -37,11 +38,29 @@ class Context:
     values: list[np.ndarray]
     set_aside: int
     summary: str
+    # Whether the rows are a part of the training file, and not a file of their own.
+    from_split: bool = True
 
 
 class TableRows(Dataset[Pair]):
-    def __init__(self, features: Features, y: np.ndarray, context: Context | None) -> None:
+    """`entities` numbers the rows' entities from 0, where some rows share one."""
+
+    # A release's pickle has none of these.
+    structure: Structure = Structure()
+    encoding: Encoding | None = None
+    entities: np.ndarray | None = None
+
+    def __init__(
+        self,
+        features: Features,
+        y: np.ndarray,
+        context: Context | None,
+        structure: Structure,
+        encoding: Encoding,
+        entities: np.ndarray | None,
+    ) -> None:
         self.features, self.y, self.context = features, y, context
+        self.structure, self.encoding, self.entities = structure, encoding, entities
 
     def __len__(self) -> int:
         return len(self.y)

@@ -24,6 +24,8 @@ class TableOptions:
     numeric: Sequence[str] = ()
     missing: Sequence[str] = MISSING
     keep_extremes: bool = False
+    group: str | bool | None = None
+    time: str | bool | None = None
     encoding: str | None = None
     separator: str | None = None
     decimal: str | None = None
@@ -39,6 +41,9 @@ class TableOptions:
         check_choice("reading_rules", self.reading_rules, (1, 2))
         if self.separator is not None and (len(self.separator) != 1 or self.separator in '"\r\n'):
             raise GAPAError(f"separator is {self.separator!r}. Pass one character, such as ';', or 'tab'.")
+        for option, name in (("group", self.group), ("time", self.time)):
+            if name is True or (name and has_role(name, self.targets)):
+                raise GAPAError(f"{option} is {name!r}. Name a column other than the target, or pass False.")
         if not self.targets:
             raise GAPAError("target is empty. Name the column to predict.")
         for names in ([*self.targets, *self.ignore], [*self.ignore, *self.categorical, *self.numeric]):

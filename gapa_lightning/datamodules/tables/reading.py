@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from gapa_lightning.compat.lightning import rank_zero_info, rank_zero_warn
 from gapa_lightning.datamodules.tables.cells import Markers, as_text, is_missing
@@ -17,6 +18,7 @@ from gapa_lightning.datamodules.tables.notation import Notation
 from gapa_lightning.datamodules.tables.options import TableOptions, absent_columns, listed, which_rows
 from gapa_lightning.datamodules.tables.problems import with_all_problems
 from gapa_lightning.datamodules.tables.split import Origin, Split
+from gapa_lightning.datamodules.tables.structure import Structure, check_names, structured
 from gapa_lightning.datamodules.tables.summary import describe_columns, screen, sentinel_hints
 from gapa_lightning.errors import GAPAError, GAPAWarning
 from gapa_lightning.storage.records import Record
@@ -31,32 +33,33 @@ class LearntTable(Record, schema="table"):
     encoding: Encoding
     split: Split
     origin: Origin
+    structure: Structure | None = None
 
 
 def read_first(
     path: str, options: TableOptions, plan: Callable[[int], Split]
 ) -> tuple[LearntTable, dict[str, TableRows]]:
     """`plan` splits a number of rows."""
-    file, chunk, parsed, encoding, split = with_all_problems(partial(_read_new, path, plan), options)
-    masks = split.masks()
-    learnt = LearntTable(encoding, split, Origin.of(encoding.row_hashes(parsed), masks["train"]))
-    return learnt, _splits(file, chunk, parsed, encoding, masks)
+    file, chunk, parsed, learnt = with_all_problems(partial(_read_new, path, plan), options)
+    return learnt, _splits(file, chunk, parsed, learnt, learnt.split.masks())
 
 
 def _read_new(
     path: str, plan: Callable[[int], Split], options: TableOptions
-) -> tuple[TableFile, Chunk, Parsed, Encoding, Split]:
+) -> tuple[TableFile, Chunk, Parsed, LearntTable]:
     file = TableFile(path, options, options.targets)
     notation = Notation(file, markers(options))
     chunk = _labelled_rows(file, notation.missing)
+    check_names(chunk, file.name, options)
     targets, candidates = find_columns(chunk, file.name, options)
     inputs = [column for column in candidates.values() if isinstance(column, Column)]
     chunk, parsed = _parsed(chunk, notation, targets, inputs)
-    split = plan(len(chunk))
+    structure, split = structured(plan(len(chunk)), targets, candidates, chunk, parsed, options)
     masks = split.masks()
     _check_rows(file, {name: int(mask.sum()) for name, mask in masks.items() if mask.any()})
     encoding = learn_encoding(targets, candidates, chunk, parsed, masks["train"], notation)
-    return file, chunk, parsed, encoding, split
+    origin = Origin.of(encoding.row_hashes(parsed), masks["train"])
+    return file, chunk, parsed, LearntTable(encoding, split, origin, structure)
 
 
 def read_again(path: str, options: TableOptions, learnt: LearntTable) -> dict[str, TableRows]:
@@ -67,7 +70,7 @@ def read_again(path: str, options: TableOptions, learnt: LearntTable) -> dict[st
             "training rows could end up among the held-out ones. Use the original file, or fit again. To "
             "score new rows, put only those in a file and name it as `test_path`."
         )
-    return _splits(file, chunk, parsed, learnt.encoding, learnt.split.masks())
+    return _splits(file, chunk, parsed, learnt, learnt.split.masks())
 
 
 def read_held_out(path: str, split: str, options: TableOptions, learnt: LearntTable) -> dict[str, TableRows]:
@@ -77,7 +80,7 @@ def read_held_out(path: str, split: str, options: TableOptions, learnt: LearntTa
             f"{path} holds the rows that the network was trained on, where its errors are too small. Use "
             f"a file of other rows for {SPLIT_NAMES[split]}."
         )
-    return _splits(file, chunk, parsed, learnt.encoding, {split: np.ones(len(chunk), bool)})
+    return _splits(file, chunk, parsed, learnt, {split: np.ones(len(chunk), bool)})
 
 
 def _labelled_rows(file: TableFile, missing: Markers) -> Chunk:
@@ -137,13 +140,16 @@ def _check_rows(file: TableFile, sizes: dict[str, int]) -> None:
 
 
 def _splits(
-    file: TableFile, chunk: Chunk, parsed: Parsed, encoding: Encoding, masks: dict[str, np.ndarray]
+    file: TableFile, chunk: Chunk, parsed: Parsed, learnt: LearntTable, masks: dict[str, np.ndarray]
 ) -> dict[str, TableRows]:
+    encoding, structure = learnt.encoding, learnt.structure or Structure()
+    entities = structure.entities(chunk, encoding, parsed)
     screening = screen(encoding, chunk, parsed)
     kept = {split: mask & screening.usable(split) for split, mask in masks.items() if mask.any()}
     sizes = {split: int(mask.sum()) for split, mask in kept.items()}
     shares = ", ".join(f"{size:,} {SPLIT_NAMES[split]}" for split, size in sizes.items())
     lines = [*describe_columns(encoding, chunk, parsed), *file.notes, *sentinel_hints(encoding, parsed)]
+    lines += structure.describe(encoding, entities) if "train" in masks else []
     summary = "\n  ".join([f"Read {len(chunk):,} rows of {file.path.name}: {shares}.", *lines])
     rank_zero_info(summary)
     for warning in screening.warnings:
@@ -154,8 +160,12 @@ def _splits(
         values = [column.values(parsed)[test] for column in encoding.inputs]
         set_aside = int((masks["test"] & screening.odd_target).sum())
         summary = "\n  ".join([summary, *screening.warnings])
-        context = Context(file.path.name, encoding, chunk[test], values, set_aside, summary)
-    return {
-        split: TableRows(features[mask], y[mask], context if split == "test" else None)
-        for split, mask in kept.items()
-    }
+        context = Context(file.path.name, encoding, chunk[test], values, set_aside, summary, "train" in masks)
+
+    def rows(split: str, mask: np.ndarray) -> TableRows:
+        own = None if entities is None else pd.factorize(entities[mask])[0]
+        return TableRows(
+            features[mask], y[mask], context if split == "test" else None, structure, encoding, own
+        )
+
+    return {split: rows(split, mask) for split, mask in kept.items()}
