@@ -116,6 +116,7 @@ def score_table(scores: Mapping[str, Any]) -> str:
 def command(*words: object) -> str:
     """Quoted for a shell. Lists and truth values are written as the parser reads them."""
     texts = [
-        json.dumps(word, ensure_ascii=False) if isinstance(word, list | bool) else word for word in words
+        json.dumps(word, ensure_ascii=False) if isinstance(word, list | tuple | bool) else word
+        for word in words
     ]
     return shlex.join(["gapa", *map(str, texts)])

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
+import pandas as pd
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader
 
@@ -12,6 +13,7 @@ from gapa_lightning.compat.twins import EitherDataModule
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.datamodules.base import EVALUATION_BATCH_SIZE, Pair, already_collated
 from gapa_lightning.datamodules.tables.datasets import NewRows, TableRows
+from gapa_lightning.datamodules.tables.frames import FrameSource
 from gapa_lightning.datamodules.tables.options import MISSING, TableOptions, has_role, listed, name_key
 from gapa_lightning.datamodules.tables.reading import (
     SPLIT_NAMES,
@@ -29,14 +31,20 @@ from gapa_lightning.storage.formats import VERSIONS, check_version
 # `storage/class_paths.py` for those only if there is a path.
 __path__: list[str] = []
 
+if TYPE_CHECKING:
+    PathOrFrame = str | Path | pd.DataFrame | None
+else:
+    # The command line reads the signature, and would try to import a path as the name of a class.
+    PathOrFrame = str | Path | None
+
 
 class TableDataModule(EitherDataModule):
-    """A CSV, TSV, Parquet or xlsx table of numbers, text and dates, with a column to predict.
+    """A DataFrame or a CSV, TSV, Parquet or xlsx file of numbers, text and dates, with a column to predict.
 
     What `fit` learns about the columns and the split goes into the checkpoint, and later runs follow it.
 
     Args:
-        path: The file of labelled rows. `predict` does not read it.
+        path: The labelled rows: a file or, like the other paths, a DataFrame. `predict` does not read it.
         target: The column to predict, or several columns of numbers.
         task: "regression" or "classification". Inferred from the target column by default, and needed
             only where that holds a few different whole numbers.
@@ -71,15 +79,14 @@ class TableDataModule(EitherDataModule):
         >>> import pandas as pd
         >>> from gapa_lightning.datamodules import TableDataModule
         >>> houses = {"town": ["Oslo", "Bergen"] * 50, "price": [100.5 + row for row in range(100)]}
-        >>> pd.DataFrame(houses).to_csv("houses.csv", index=False)
-        >>> x, y = next(iter(TableDataModule("houses.csv", target="price").train_dataloader()))
+        >>> x, y = next(iter(TableDataModule(pd.DataFrame(houses), target="price").train_dataloader()))
         >>> x.shape, y.shape  # 60 training rows, and one input for each town
         (torch.Size([60, 2]), torch.Size([60, 1]))
     """
 
     def __init__(
         self,
-        path: str | Path,
+        path: PathOrFrame,
         *,
         target: str | Sequence[str | int],
         task: Literal["regression", "classification"] | None = None,
@@ -94,9 +101,9 @@ class TableDataModule(EitherDataModule):
         seed: int = 0,
         val_share: float = 0.2,
         test_share: float = 0.2,
-        val_path: str | Path | None = None,
-        test_path: str | Path | None = None,
-        predict_path: str | Path | None = None,
+        val_path: PathOrFrame = None,
+        test_path: PathOrFrame = None,
+        predict_path: PathOrFrame = None,
         encoding: str | None = None,
         separator: str | None = None,
         decimal: str | None = None,
@@ -114,11 +121,11 @@ class TableDataModule(EitherDataModule):
             )
         if batch_size < 1 or not 0 <= seed < 2**32:
             raise GAPAError(f"batch_size is {batch_size} and seed {seed}. Pass positive 32-bit numbers.")
-        # A checkpoint that holds a Path does not load with weights_only=True.
-        path = os.fspath(path)
-        val_path, test_path, predict_path = (p and os.fspath(p) for p in (val_path, test_path, predict_path))
+        sources = [_source(given) for given in (path, val_path, test_path, predict_path)]
+        # A checkpoint holds no DataFrame, and with a Path it would not load with weights_only=True.
+        path, val_path, test_path, predict_path = (s if isinstance(s, str) else None for s in sources)
         self.save_hyperparameters(logger=False)
-        self.paths: dict[str, Any] = dict(train=path, val=val_path, test=test_path, predict=predict_path)
+        self.paths: dict[str, Any] = dict(zip(("train", "val", "test", "predict"), sources, strict=True))
         self.batch_size = batch_size
         self._shares, self._seed = {"val": val_share, "test": test_share}, seed if split == "random" else None
         self._options = TableOptions(
@@ -214,8 +221,16 @@ class TableDataModule(EitherDataModule):
                     "In Python, if it was trained on this very file with these options, call the "
                     "DataModule's setup() first."
                 )
-            self._learnt, self._splits = read_first(self.paths["train"], self._options, self._plan)
+            self._learnt, self._splits = read_first(self._main_table(), self._options, self._plan)
         return self._learnt
+
+    def _main_table(self) -> Any:
+        if self.paths["train"] is None:
+            raise GAPAError(
+                "There is no table to read: a checkpoint does not hold the DataFrame of its fit. Pass that "
+                "table again as `path`, or new rows as `test_path`."
+            )
+        return self.paths["train"]
 
     def _plan(self, rows: int) -> Split:
         val, test = (
@@ -231,7 +246,7 @@ class TableDataModule(EitherDataModule):
         if split not in self._splits and split != "train" and self.paths[split]:
             self._splits |= read_held_out(self.paths[split], split, self._options, learnt)
         elif split not in self._splits and (split == "train" or getattr(learnt.split, split)):
-            found = read_again(self.paths["train"], self._options, learnt)
+            found = read_again(self._main_table(), self._options, learnt)
             self._splits |= {name: found[name] for name in found if name == "train" or not self.paths[name]}
         if split not in self._splits:
             raise GAPAError(
@@ -244,6 +259,14 @@ class TableDataModule(EitherDataModule):
 def _with_time(numeric: list[str], time: bool | str | None) -> list[str]:
     """The time is an input, even where it counts the rows."""
     return [*numeric, time] if isinstance(time, str) and not has_role(time, numeric) else numeric
+
+
+def _source(given: PathOrFrame) -> str | FrameSource | None:
+    if isinstance(given, pd.DataFrame):
+        return FrameSource(given)
+    if not isinstance(given, str | os.PathLike | None):
+        raise GAPAError(f"The table is a {type(given).__name__}. Pass a file's path, or a pandas DataFrame.")
+    return None if given is None else os.fspath(given) or None
 
 
 def _names(names: str | float | Sequence[str | float] | None) -> list[str]:

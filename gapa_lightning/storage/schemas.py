@@ -4,6 +4,7 @@ To rename a field, keep its key and name the field beside it: `key="field"`. To 
 the value that older files imply, and raise the version of each format in `formats.py` that holds the record.
 """
 
+import math
 from typing import Any
 
 
@@ -86,10 +87,15 @@ SCHEMAS = {
     "encoding": Schema(
         "inputs targets dropped missing separator decimal day_first", added={"missing_by_value": False}
     ),
-    "column": Schema("name kind unit since centre low high had_missing periods levels spellings"),
+    "column": Schema(
+        "name kind unit since centre low high had_missing periods levels spellings",
+        added={"exact": False, "written_unit": "", "markers": [], "centred": False}
+        | {"least": -math.inf, "most": math.inf, "first_year": 1969, "zone": None},
+    ),
     "split": Schema("rows val test seed", added=_absent("parts")),
     "structure": Schema("group time copies"),
-    "origin": Schema("digest witnesses"),
+    # Where all possible rows are alike in frequency, the chance is at most 1 / e.
+    "origin": Schema("digest witnesses", added={"chance": 0.37}),
 }
 # Files that name no law hold this one.
 FIRST_LAW = "learned"

@@ -1,4 +1,4 @@
-"""Reading a column of cells as labels, numbers or dates. A cell that is not one gives null or NaN.
+"""Reading a column of cells as labels or numbers. A cell that is not one gives null or NaN.
 
 Numbers and dates have two readings, since 1,234 and 01/02/2024 mean different things in different places.
 """
@@ -19,21 +19,6 @@ Markers = Sequence[str | float]
 DURATION = "DURATION"
 
 _SPACE = " \t\r\n\0"
-_TIME = r"(?P<time>\d{1,2}:\d\d(?::\d\d)?)(?:[.,]\d+)? ?(?P<half>[ap]m)?"
-_STAMP = rf"^(?P<day>[^:]*?)(?:(?:^|t|,? +){_TIME} ?(?:z|utc|[-+][\d:]+)?)?$"
-_PLAIN_DAYS = (
-    "%Y %m %d",
-    "%Y %m",
-    "%d %b %Y",
-    "%d %B %Y",
-    "%b %d %Y",
-    "%B %d %Y",
-    "%d %b %y",
-    "%b %Y",
-    "%B %Y",
-)
-_TIMES = ("%H:%M:%S", "%H:%M", "%I:%M:%S%p", "%I:%M%p")
-_EPOCH = pd.Timestamp(0)
 _SECONDS_IN = {
     "y(?:ears?|rs?)": 31_556_952,
     "mo(?:nths?|s)?": 2_629_746,
@@ -63,12 +48,17 @@ def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
         return pa.chunked_array([[None if c is None else str(c) for c in cells.to_pylist()]], pa.string())
 
 
-def cleaned(cells: pa.ChunkedArray, missing: Markers) -> pa.ChunkedArray:
-    """Lower-case text without padding or typographic forms, and null where the cell is missing."""
+def normalised(cells: pa.ChunkedArray, form: str = "NFKD") -> pa.ChunkedArray:
+    """Text without padding and, by default, without typographic forms."""
     text = as_text(cells)
     if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
-        text = pc.replace_substring(pc.utf8_normalize(text, "NFKD"), "−", "-")
-    text = pc.utf8_lower(pc.utf8_trim(text, _SPACE))
+        text = pc.replace_substring(pc.utf8_normalize(text, form), "−", "-")
+    return pc.utf8_trim(text, _SPACE)
+
+
+def cleaned(cells: pa.ChunkedArray, missing: Markers) -> pa.ChunkedArray:
+    """Normalised lower-case text, and null where the cell is missing."""
+    text = pc.utf8_lower(normalised(cells))
     words = [marker for marker in missing if isinstance(marker, str)]
     words = cleaned(pa.chunked_array([words]), ()).to_pylist() if words else []
     text = pc.if_else(pc.is_in(text, pa.array(["", *words])), None, text)
@@ -92,8 +82,12 @@ def marker_values(missing: Markers) -> list[float]:
     return [marker for marker in missing if not isinstance(marker, str)]
 
 
-def labels(cells: pa.ChunkedArray, missing: Markers) -> pa.ChunkedArray:
-    """What tells categories apart. Spreadsheets turn the code 007 into 7, and data frames into 7.0."""
+def labels(cells: pa.ChunkedArray, missing: Markers, *, exact: bool = False) -> pa.ChunkedArray:
+    """What tells categories apart. `exact` labels differ if they look different, and only "" is missing."""
+    if exact:
+        text = pc.replace_substring_regex(normalised(cells, "NFD"), r"\s+", " ")
+        return pc.if_else(pc.equal(text, ""), None, text)
+    # Spreadsheets turn the code 007 into 7, and data frames into 7.0.
     text = pc.replace_substring_regex(cleaned(cells, missing), r"\s+", " ")
     return pc.replace_substring_regex(text, r"^0*(\d+)(?:[.,]0+)?$|^(.+)\.$", r"\1\2")
 
@@ -103,10 +97,6 @@ def is_number_type(kind: pa.DataType) -> bool:
     return (
         types.is_integer(kind) or types.is_floating(kind) or types.is_decimal(kind) or types.is_duration(kind)
     )
-
-
-def is_date_type(kind: pa.DataType) -> bool:
-    return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
 
 
 def stored_numbers(cells: pa.ChunkedArray, missing: Markers) -> np.ndarray:
@@ -122,14 +112,6 @@ def is_missing(cells: pa.ChunkedArray, missing: Markers) -> np.ndarray:
     if is_number_type(cells.type):
         return np.isnan(stored_numbers(cells, missing))
     return pc.is_null(cleaned(cells, missing)).to_numpy()
-
-
-def stored_days(cells: pa.ChunkedArray) -> np.ndarray:
-    """Days since 1970 on the local clock, to the second, as text gives them."""
-    if pa.types.is_timestamp(cells.type) and cells.type.tz:
-        cells = pc.local_timestamp(cells)
-    seconds = cells.cast(pa.timestamp("s"), safe=False).cast(pa.int64())
-    return seconds.cast(pa.float64()).to_numpy() / 86400
 
 
 def unit_counts(text: pa.ChunkedArray) -> pd.Series:
@@ -184,31 +166,3 @@ def _durations(text: pa.ChunkedArray) -> Readings:
 
 def fits(readings: Readings) -> np.ndarray:
     return ~(np.isnan(readings[0]) & np.isnan(readings[1]))
-
-
-def days(text: pa.ChunkedArray) -> Readings:
-    """Days since 1970, with the day first and with the month first. A time alone falls on day 0."""
-    parts = pc.extract_regex(text, _STAMP)
-    day, time, half = (pc.struct_field(parts, name) for name in ("day", "time", "half"))
-    # Dates and times repeat far more than their pairs do, so each is parsed once.
-    day_codes, day_names = pd.factorize(day.to_pandas())
-    time_codes, time_names = pd.factorize(pc.binary_join_element_wise(time, half, "").to_pandas())
-    seconds = (_seconds(time_names, _TIMES) % 86400)[time_codes]
-    words = day_names.str.replace(r"[-/., ]+", " ", regex=True)
-    first, second = (
-        (_seconds(words, (*_PLAIN_DAYS, f"{order} %Y", f"{order} %y"))[day_codes] + seconds) / 86400
-        for order in ("%d %m", "%m %d")
-    )
-    return first, second
-
-
-def _seconds(names: pd.Index, formats: Sequence[str]) -> np.ndarray:
-    """By the first format that fits. A last NaN serves the code -1, which stands for a missing cell."""
-    seconds = np.where(names == "", 0.0, np.nan)
-    # Other text is slow to fail, and pandas reads "now" as the present moment whatever the format.
-    readable = np.asarray(names.str.fullmatch(r"\w+[ :][\w :]*\d\w*"))
-    for form in formats:
-        if (left := np.isnan(seconds) & readable).any():
-            stamps = pd.to_datetime(names[left], format=form, errors="coerce").as_unit("s")
-            seconds[left] = (stamps - _EPOCH.as_unit("s")).total_seconds()
-    return np.append(seconds, np.nan)

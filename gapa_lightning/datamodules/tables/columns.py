@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from gapa_lightning.datamodules.tables.dates import USUAL_FIRST_YEAR
 from gapa_lightning.storage.records import Record
 
 # By column name: float64 numbers or days with NaN where missing, or an Arrow array of labels.
@@ -16,6 +17,10 @@ Parsed = dict[str, Any]
 UNKNOWN = -1
 # The cycles of a date, by their length in days.
 PERIODS = {365.2425: "year", 7.0: "week", 1.0: "day"}
+# A value is extreme this many times the width of the central 98% beyond it.
+FENCE = 10
+# It is clearly beyond the training range by this share of the range.
+MARGIN = 0.05
 
 
 class Column(Record, schema="column"):
@@ -29,6 +34,14 @@ class Column(Record, schema="column"):
         periods: The cycles of a date that vary in training, in days.
         levels: The known categories, with "" for a missing one. The first `common` get an input each.
         spellings: The common categories as the file writes them.
+        exact: Whether categories that differ only in case, leading zeros and the like are different ones.
+        written_unit: `unit` as the file spells it, where case changes its size.
+        markers: Numbers that stand for no value in this column alone.
+        least, most: The training range, without extreme values.
+        centred: Whether a number is counted from `centre`, because float32 would lose its last digits.
+        first_year: Two-digit years are the hundred from this one on. None where that is unclear.
+        zone: The clock on which times with a zone are read. Empty if training had none, and None in
+            version 2, which reads every time as it is shown.
     """
 
     name: str
@@ -42,6 +55,14 @@ class Column(Record, schema="column"):
     periods: list[float] = field(default_factory=list)
     levels: list[str] = field(default_factory=list)
     spellings: list[str] = field(default_factory=list)
+    exact: bool = False
+    written_unit: str = ""
+    markers: list[float] = field(default_factory=list)
+    least: float = -math.inf
+    most: float = math.inf
+    centred: bool = False
+    first_year: int | None = None
+    zone: str | None = ""
 
     @property
     def title(self) -> str:
@@ -50,6 +71,25 @@ class Column(Record, schema="column"):
     @property
     def common(self) -> int:
         return len(self.spellings)
+
+    @property
+    def origin(self) -> float:
+        """What its input is counted from. From 1970, float32 would round a date to minutes."""
+        return self.centre if self.kind == "date" or self.centred else 0.0
+
+    @property
+    def has_times(self) -> bool:
+        """Whether a date column's training values had times of day."""
+        return 1.0 in self.periods or self.least % 1 > 0 or self.most % 1 > 0
+
+    @property
+    def century(self) -> int | None:
+        """`first_year`, which version 2 had fixed. Its fences tell whether training went further back."""
+        if self.zone is not None or math.isinf(self.low):
+            return self.first_year
+        middle = 1970 + (self.low + self.high) / 2 / 365.2425
+        reach = (self.high - self.low) / (4 * FENCE + 2) / 365.2425
+        return int(middle) - 49 if middle - reach < USUAL_FIRST_YEAR else USUAL_FIRST_YEAR
 
     @property
     def feature_names(self) -> list[str]:
@@ -75,12 +115,25 @@ class Column(Record, schema="column"):
     def is_extreme(self, values: np.ndarray) -> np.ndarray:
         return (values < self.low) | (values > self.high)
 
+    def flags(self, parsed: Parsed) -> dict[str, np.ndarray]:
+        """For each way in which a value can lie outside what training showed, the rows where it does."""
+        values, absent, title = self.values(parsed), self.is_missing(parsed), self.title
+        if self.kind == "category":
+            flags = {f"unseen category in {title}": (values == UNKNOWN) & ~absent}
+        else:
+            extreme, margin = self.is_extreme(values), MARGIN * (self.most - self.least)
+            flags = {
+                f"extreme {title}": extreme,
+                f"{title} below training range": (values < self.least - margin) & ~extreme,
+                f"{title} above training range": (values > self.most + margin) & ~extreme,
+            }
+        return flags if self.had_missing or self.kind == "gap" else flags | {f"missing {title}": absent}
+
     def features(self, values: np.ndarray) -> list[np.ndarray]:
         """The inputs made from a column that is not a category."""
         absent = np.isnan(values)
         values = np.where(absent, self.centre, values)
-        # Counted from 1970, float32 would round a date to minutes.
-        features = [values - self.centre if self.kind == "date" else values]
+        features = [values - self.origin]
         for period in self.periods:
             angle = 2 * np.pi * (values % period) / period
             features += [np.sin(angle), np.cos(angle)]

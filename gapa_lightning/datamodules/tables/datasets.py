@@ -13,7 +13,7 @@ from gapa_lightning.compat.lightning import rank_zero_info, rank_zero_warn
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.datamodules.tables.columns import Parsed
 from gapa_lightning.datamodules.tables.encoding import Encoding, Features
-from gapa_lightning.datamodules.tables.files import Chunk, TableFile
+from gapa_lightning.datamodules.tables.files import Chunk, TableFile, TableSource
 from gapa_lightning.datamodules.tables.notation import Notation
 from gapa_lightning.datamodules.tables.options import TableOptions, quoted
 from gapa_lightning.datamodules.tables.problems import TableError, with_all_problems
@@ -87,7 +87,7 @@ class NewRows(IterableDataset[tuple[Tensor, OwnRows]]):
     Every rank reads every row, so that they all settle on one notation, and all stop at a bad cell.
     """
 
-    def __init__(self, path: str, options: TableOptions, encoding: Encoding, ranks: Ranks) -> None:
+    def __init__(self, path: TableSource, options: TableOptions, encoding: Encoding, ranks: Ranks) -> None:
         self.path, self.options, self.encoding, self.ranks = path, options, encoding, ranks
 
     def __iter__(self) -> Iterator[tuple[Tensor, OwnRows]]:
@@ -100,19 +100,22 @@ class NewRows(IterableDataset[tuple[Tensor, OwnRows]]):
     def _file(self, options: TableOptions) -> TableFile:
         return TableFile(self.path, options, list(dict.fromkeys(c.name for c in self.encoding.inputs)))
 
-    def _parsed(self, file: TableFile) -> Iterator[tuple[Chunk, Parsed]]:
+    def _parsed(self, file: TableFile) -> Iterator[tuple[Chunk, Parsed, dict[str, np.ndarray]]]:
         notation = Notation(file, self.encoding.markers(file.options.missing), self.encoding.habits)
         for chunk in file.chunks():
-            yield chunk, notation.read(chunk, file.present(chunk, self.encoding.inputs))
+            yield chunk, notation.read(chunk, file.present(chunk, self.encoding.inputs)), notation.flags
 
     def _batches(self) -> Iterator[tuple[Tensor, OwnRows]]:
         encoding, rank, size, file = self.encoding, self.ranks.rank, self.ranks.size, self._file(self.options)
         counts: dict[str, int] = {}
-        for chunk, parsed in self._parsed(file):
+        total = flagged = 0
+        for chunk, parsed, doubts in self._parsed(file):
             features, flags = encoding.features(parsed), np.full(len(chunk), "", object)
-            for flag, rows in encoding.flags(parsed).items():
-                flags[rows] = [f"{before}; {flag}" if before else flag for before in flags[rows]]
-                counts[flag] = counts.get(flag, 0) + int(rows.sum())
+            for flag, rows in (encoding.flags(parsed) | doubts).items():
+                if rows.any():
+                    flags[rows] = [f"{before}; {flag}" if before else flag for before in flags[rows]]
+                    counts[flag] = counts.get(flag, 0) + int(rows.sum())
+            total, flagged = total + len(chunk), flagged + int((flags != "").sum())
             for start in range(0, len(chunk), EVALUATION_BATCH_SIZE * size):
                 count = min(EVALUATION_BATCH_SIZE * size, len(chunk) - start)
                 own = slice(start + count * rank // size, start + count * (rank + 1) // size)
@@ -124,6 +127,7 @@ class NewRows(IterableDataset[tuple[Tensor, OwnRows]]):
         if counts:
             found = ", ".join(f"{quoted(flag)} {count:,}" for flag, count in counts.items())
             rank_zero_warn(
-                f"Rows of {file.name} are flagged, and their error bars may be too narrow: {found}.",
+                f"{flagged:,} of the {total:,} rows of {file.name} are flagged, and their error bars may "
+                f"be too narrow: {found}.",
                 category=GAPAWarning,
             )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gapa_lightning.datamodules.tables.cells import Markers, by_value
 from gapa_lightning.datamodules.tables.columns import UNKNOWN, Column, Parsed
+from gapa_lightning.datamodules.tables.options import MISSING
 from gapa_lightning.storage.records import Record
 
 
@@ -59,6 +60,11 @@ class Encoding(Record, schema="encoding"):
 
     def markers(self, more: Sequence[str]) -> Markers:
         """What stands for no value in a later file."""
+        if more == MISSING:
+            # The default must not bring back a marker that the fit took for a label.
+            columns = self.targets + [column for column in self.inputs if not column.exact]
+            labels = {level.lower() for column in columns for level in column.levels}
+            more = [marker for marker in more if marker not in labels]
         missing = [*self.missing, *more]
         return by_value(missing) if self.missing_by_value else missing
 
@@ -87,23 +93,13 @@ class Encoding(Record, schema="encoding"):
         return values.astype(np.int64 if self.classes else np.float32)
 
     def flags(self, parsed: Parsed) -> dict[str, np.ndarray]:
-        """For each way in which an input can lie outside what training showed, the rows where it does."""
-        flags = {}
-        for column in self.inputs:
-            values, absent = column.values(parsed), column.is_missing(parsed)
-            if column.kind == "category":
-                flags[f"unseen category in {column.title}"] = (values == UNKNOWN) & ~absent
-            else:
-                flags[f"extreme {column.title}"] = column.is_extreme(values)
-            if not column.had_missing and column.kind != "gap":
-                flags[f"missing {column.title}"] = absent
-        return {flag: rows for flag, rows in flags.items() if rows.any()}
+        return {flag: rows for column in self.inputs for flag, rows in column.flags(parsed).items()}
 
     def row_hashes(self, parsed: Parsed) -> np.ndarray:
         """`(rows,)`, the same for the same values in any file format and on any machine."""
         hashes = np.zeros(len(parsed[self.inputs[0].name]), np.uint64)
         for column in self.inputs + self.targets:
-            values = column.values(parsed) - (column.centre if column.kind == "date" else 0.0)
+            values = column.values(parsed) - column.origin
             bits = np.nan_to_num(values.astype(np.float32) + 0, nan=np.inf).view(np.uint32)
             hashes = (hashes ^ (hashes >> 29) ^ bits) * np.uint64(0x9E3779B97F4A7C15)
         return hashes

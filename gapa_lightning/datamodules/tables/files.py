@@ -1,4 +1,4 @@
-"""The cells of a text, Parquet or xlsx file, a chunk of rows at a time."""
+"""The cells of a text, Parquet or xlsx file or of a DataFrame, a chunk of rows at a time."""
 
 import csv
 import io
@@ -12,15 +12,31 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.dataset
 import pyarrow.parquet
 
 from gapa_lightning.datamodules.tables.columns import Column
-from gapa_lightning.datamodules.tables.header import HEAD_ROWS, Header, Row, check_distinct, find_separator
-from gapa_lightning.datamodules.tables.options import TableOptions, absent_columns, has_role, name_key
+from gapa_lightning.datamodules.tables.frames import FrameSource
+from gapa_lightning.datamodules.tables.header import (
+    HEAD_ROWS,
+    Header,
+    Row,
+    check_distinct,
+    find_separator,
+    repeated_headers,
+)
+from gapa_lightning.datamodules.tables.options import (
+    TableOptions,
+    absent_columns,
+    has_role,
+    name_key,
+    which_rows,
+)
 from gapa_lightning.datamodules.tables.problems import TableError, TableProblem, report
 from gapa_lightning.datamodules.tables.workbook import read_sheet, typed
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.storage.files import StrPath
+
+TableSource = str | FrameSource
 
 CHUNK_CELLS = 2**18
 MAX_CELLS = 500_000_000
@@ -30,11 +46,11 @@ UNREADABLE = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".zip", ".
 
 @dataclass(frozen=True)
 class Chunk:
-    """Cells as the file has them, and their rows' numbers as a spreadsheet shows them."""
+    """Cells as the file has them, and their rows' numbers as a spreadsheet shows them, or as `iloc` does."""
 
     cells: pa.Table
     rows: np.ndarray
-    # In a workbook's columns of mixed types, the cells that are stored as numbers.
+    # In a workbook's or a DataFrame's columns of mixed types, the cells that are stored as numbers.
     numbers: pa.Table | None = None
 
     def __len__(self) -> int:
@@ -64,15 +80,18 @@ class Chunk:
 class TableFile:
     """`wanted` are column names, by which the header, the separator and the sheet are recognised."""
 
-    def __init__(self, path: StrPath, options: TableOptions, wanted: Sequence[str]) -> None:
-        self.path, self.name = Path(path).expanduser(), str(path)
+    def __init__(self, source: TableSource, options: TableOptions, wanted: Sequence[str]) -> None:
+        self.source, self.name = source, str(source)
+        self.path = Path(self.name).expanduser()
         self.options, self.wanted = options, wanted
         self.separator: str | None = None
         self.notes: list[str] = []
-        if not self.path.is_file():
-            raise GAPAError(f"There is no file at {path}. Check the path.")
+        if isinstance(source, str) and not self.path.exists():
+            raise GAPAError(f"There is no file at {source}. Check the path.")
         if self.path.suffix.lower() in UNREADABLE:
-            raise GAPAError(f"{path} is in a format that is not read. Save it as CSV, TSV, Parquet or xlsx.")
+            raise GAPAError(
+                f"{source} is in a format that is not read. Save it as CSV, TSV, Parquet or xlsx."
+            )
 
     def whole(self) -> Chunk:
         chunks = list(self.chunks(MAX_CELLS))
@@ -83,15 +102,17 @@ class TableFile:
 
     def chunks(self, most_cells: float = float("inf")) -> Iterator[Chunk]:
         self._most_cells, count = most_cells, 0
-        readers = {".parquet": self._parquet, ".pq": self._parquet, ".xlsx": self._xlsx, ".xlsm": self._xlsx}
-        read = readers.get(self.path.suffix.lower(), self._text)
         try:
-            for chunk in read() if self.path.stat().st_size else ():
+            for chunk in self._read():
                 if count == 0:
                     check_distinct(chunk.cells.column_names, self.name, self.options)
+                # A DataFrame to predict keeps all its rows, so that results line up with its index.
+                if isinstance(self.source, str) or most_cells == MAX_CELLS:
+                    chunk = self._without_headers(chunk)
                 count += len(chunk)
                 self._check_size(count, chunk.cells.num_columns)
-                yield chunk
+                if len(chunk):
+                    yield chunk
         except UnicodeError as error:
             text = (
                 f"{self.name} is not {self.options.encoding or 'UTF-8'} text. Save it as UTF-8, or set "
@@ -100,11 +121,30 @@ class TableFile:
             likely = "utf-16" if b"\0" in getattr(error, "object", b"") else "cp1252"
             settings = {} if self.options.encoding else {"encoding": likely}
             raise TableError([TableProblem(text, settings)], self.options) from error
-        except (OSError, pa.ArrowException, csv.Error) as error:
+        except csv.Error as error:
+            raise self._split_error("one of the first rows", error) from error
+        except (OSError, pa.ArrowException) as error:
             cause = " ".join(str(error).split())
             raise GAPAError(f"{self.name} cannot be read ({cause}). Save or copy it again.") from error
         if count == 0:
             raise GAPAError(f"{self.name} is empty: it has no rows of data. Export the table again.")
+
+    def _read(self) -> Iterator[Chunk]:
+        if isinstance(self.source, FrameSource):
+            cells, numbers = self.source.cells()
+            yield Chunk(cells, np.arange(len(cells)), numbers)
+        elif self.path.is_dir():
+            yield from self._parquet_folder()
+        elif self.path.stat().st_size:
+            readers = {".parquet": self._parquet, ".pq": self._parquet, ".xlsx": self._xlsx}
+            yield from (readers | {".xlsm": self._xlsx}).get(self.path.suffix.lower(), self._text)()
+
+    def _without_headers(self, chunk: Chunk) -> Chunk:
+        repeated = repeated_headers(chunk.cells, chunk.rows, self.name)
+        if not repeated.any():
+            return chunk
+        self.notes.append(f"Dropped {which_rows(chunk.rows[repeated])}: the header is repeated.")
+        return chunk[~repeated]
 
     def present(self, chunk: Chunk, columns: Sequence[Column]) -> list[Column]:
         """Those of a model's columns that the file has. It is a problem if that is not all."""
@@ -127,11 +167,20 @@ class TableFile:
 
     def _parquet(self) -> Iterator[Chunk]:
         with pyarrow.parquet.ParquetFile(self.path, pre_buffer=False) as file:
-            columns, first = len(file.schema_arrow), 1
+            columns = len(file.schema_arrow)
             self._check_size(file.metadata.num_rows, columns)
-            for batch in file.iter_batches(_chunk_rows(columns)):
-                yield Chunk(pa.table(batch).replace_schema_metadata(), np.arange(first, first + len(batch)))
-                first += len(batch)
+            yield from _numbered(file.iter_batches(_chunk_rows(columns)))
+
+    def _parquet_folder(self) -> Iterator[Chunk]:
+        try:
+            parts = pyarrow.dataset.dataset(self.path, format="parquet", partitioning="hive")
+        except pa.ArrowInvalid as error:
+            raise GAPAError(
+                f"{self.name} is a folder, and holds other files than a Parquet table's parts. Name one file."
+            ) from error
+        self._check_size(parts.count_rows(), len(parts.schema))
+        size = _chunk_rows(len(parts.schema))
+        yield from _numbered(parts.to_batches(batch_size=size, batch_readahead=1, fragment_readahead=1))
 
     def _text(self) -> Iterator[Chunk]:
         encoding = self.options.encoding or "utf-8-sig"
@@ -144,7 +193,9 @@ class TableFile:
         with stream:
             lines = list(itertools.islice(stream, HEAD_ROWS))
             self.separator = self.options.separator or find_separator(lines, self.wanted)
-            rows = self._records(itertools.chain(lines, stream), self.separator)
+            # Files that were joined end to end keep their byte-order marks.
+            unmarked = (line.removeprefix("\ufeff") for line in itertools.chain(lines, stream))
+            rows = self._records(unmarked, self.separator)
             if not (head := list(itertools.islice(rows, HEAD_ROWS))):
                 return
             header = self._header(head)
@@ -161,6 +212,7 @@ class TableFile:
 
     def _aligned(self, header: Header, rows: list[Row], ragged: bool = False) -> tuple[np.ndarray, list[Any]]:
         """The rows' numbers, and their cells in the header's columns."""
+        rows = [row for row in rows if tuple(row[1]) not in header.titles] if header.titles else rows
         aligned = [header.cells(cells, ragged=ragged) for _, cells in rows]
         fits = np.array([cells is not None for cells in aligned], bool)
         if not fits.all():
@@ -176,10 +228,19 @@ class TableFile:
                     # The garbage collector stops watching a tuple of strings, but never a list.
                     yield number, tuple(cells)
         except csv.Error as error:
-            raise GAPAError(
-                f"In {self.name}, row {number + 1} cannot be split into cells ({error}). Close its "
-                "quotes, or set `separator`."
-            ) from error
+            raise self._split_error(f"row {number + 1}", error) from error
+
+    def _split_error(self, row: str, error: csv.Error) -> GAPAError:
+        # The limit is shared by the whole process, so it is not ours to raise.
+        if "field limit" in str(error):
+            return GAPAError(
+                f"In {self.name}, {row} has a cell of over {csv.field_size_limit():,} characters. Shorten "
+                "it, or save the table as Parquet. If no cell is so long, a quote is left open."
+            )
+        return GAPAError(
+            f"In {self.name}, {row} cannot be split into cells ({error}). Close its quotes, or set "
+            "`separator`."
+        )
 
     def _header(self, head: list[Row]) -> Header:
         header = Header.find(head, self.wanted)
@@ -196,12 +257,17 @@ class TableFile:
             return
         header = self._header(rows[:HEAD_ROWS])
         # A sheet's cells cannot slip into other columns, whatever the length of their row.
-        padding = [None] * (header.places[-1] + 1)
-        rows = [(number, [*cells, *padding[len(cells) :]]) for number, cells in rows if number > header.row]
-        kept, aligned = self._aligned(header, rows, ragged=True)
+        kept, aligned = self._aligned(header, [row for row in rows if row[0] > header.row], ragged=True)
         if columns := list(zip(*aligned, strict=True)):
             cells, numbers = zip(*map(typed, columns), strict=True)
             yield Chunk(pa.table(cells, header.names), kept, pa.table(numbers, header.names))
+
+
+def _numbered(batches: Iterator[pa.RecordBatch]) -> Iterator[Chunk]:
+    first = 1
+    for batch in batches:
+        yield Chunk(pa.table(batch).replace_schema_metadata(), np.arange(first, first + len(batch)))
+        first += len(batch)
 
 
 def _chunk_rows(columns: int) -> int:

@@ -2,15 +2,17 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gapa_lightning.datamodules.tables import cells
+from gapa_lightning.datamodules.tables import cells, dates
 from gapa_lightning.datamodules.tables.columns import Column
 from gapa_lightning.datamodules.tables.files import Chunk
 from gapa_lightning.datamodules.tables.options import TableOptions, has_role, quoted
+from gapa_lightning.datamodules.tables.spellings import unit_spellings
 
 SAMPLE_CELLS = 10_000
 # So few different cells are labels, if this share of them (and three at least) are no numbers.
@@ -21,6 +23,7 @@ SERIAL_WORDS = {"no", "nr", "num", "number", "index", "idx", "row", "rowid", "re
 NOT_IDS = r"(pa|ac|val|lip|o|cov|flu|gr|hum|hybr|liqu|rap|sol)id$|^[abkm]id$"
 # A column named as a code is a category if its values repeat this often, and otherwise an identifier.
 ROWS_PER_CODE = 10
+INDEX = r"column 1|Unnamed: 0(\.\d+)?|__index_level_\d+__"
 TOTALS = r"^(grand |sub)?(totals?|sum|summe|gesamt|average|mean):?$"
 
 
@@ -30,16 +33,24 @@ def markers(options: TableOptions) -> cells.Markers:
 
 
 def written_kind(name: str, raw: pa.ChunkedArray, options: TableOptions) -> Column | None:
-    """What most of the cells are written as. None if they are all missing."""
+    """What most of the cells are written as, and how. None if they are all missing."""
+    column = _kind(name, raw, options)
+    if column is not None and column.kind == "date":
+        first_year = dates.first_year(_filled_sample(raw, markers(options)))
+        return replace(column, first_year=first_year, zone=dates.zone_of(raw))
+    if column is not None and len(spellings := unit_spellings(raw, column.unit)):
+        return replace(column, written_unit=spellings.mode()[0])
+    return column
+
+
+def _kind(name: str, raw: pa.ChunkedArray, options: TableOptions) -> Column | None:
     missing = markers(options)
-    text = cells.cleaned(_sample(raw), missing).drop_null()
-    # A sample can miss every value of a sparse column.
-    text = text if len(text) else _sample(cells.cleaned(raw, missing).drop_null())
+    text = _filled_sample(raw, missing)
     if not len(text) or (cells.is_number_type(raw.type) and np.isnan(cells.stored_numbers(raw, ())).all()):
         return None
     if has_role(name, options.categorical):
         return Column(name, "category")
-    if cells.is_date_type(raw.type):
+    if dates.is_date_type(raw.type):
         return Column(name, "date")
     if cells.is_number_type(raw.type):
         return Column(name, "number")
@@ -71,7 +82,7 @@ def written_kind(name: str, raw: pa.ChunkedArray, options: TableOptions) -> Colu
 def _ways_to_read(name: str, text: pa.ChunkedArray) -> Iterator[tuple[Column, np.ndarray]]:
     """Each with the cells that it can read. An earlier one wins a tie."""
     yield Column(name, "number"), cells.fits(cells.numbers(text))
-    yield Column(name, "date"), cells.fits(cells.days(text))
+    yield Column(name, "date"), cells.fits(dates.written_days(text))
     if unit := _common_unit(text):
         yield Column(name, "number", unit=unit), cells.fits(cells.numbers(text, unit))
 
@@ -122,6 +133,12 @@ def _sample(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column.filter(np.arange(len(column)) % max(1, len(column) // SAMPLE_CELLS) == 0)
 
 
+def _filled_sample(raw: pa.ChunkedArray, missing: cells.Markers) -> pa.ChunkedArray:
+    text = cells.cleaned(_sample(raw), missing).drop_null()
+    # A sample can miss every value of a sparse column.
+    return text if len(text) else _sample(cells.cleaned(raw, missing).drop_null())
+
+
 def _mostly(text: pa.ChunkedArray, fits: np.ndarray) -> bool:
     """Most cells, or most distinct ones: many a "not measured" leaves a column numeric."""
     return bool(2 * fits.sum() > len(text) or 2 * len(text.filter(fits).unique()) > len(text.unique()))
@@ -141,6 +158,13 @@ def named_role(column: Column, raw: pa.ChunkedArray, options: TableOptions) -> s
     if distinct > (max(20, len(text) / ROWS_PER_CODE) if code else 0.95 * len(text)):
         return "identifier"
     return "category" if code else None
+
+
+def is_index(column: Column, raw: pa.ChunkedArray) -> bool:
+    """A DataFrame's index that was saved with it. If the rows were once sorted, it gives the target away."""
+    if column.kind != "number" or not re.fullmatch(INDEX, column.name):
+        return False
+    return pc.all(pc.utf8_is_digit(cells.labels(_sample(raw), ()))).as_py()
 
 
 def counts_rows(values: np.ndarray, first: bool) -> bool:

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 import pyarrow.compute as pc
 
-from gapa_lightning.datamodules.tables import cells, kinds
-from gapa_lightning.datamodules.tables.columns import PERIODS, Column, Parsed
+from gapa_lightning.datamodules.tables import cells, kinds, spellings
+from gapa_lightning.datamodules.tables.columns import FENCE, PERIODS, Column, Parsed
 from gapa_lightning.datamodules.tables.encoding import Encoding
 from gapa_lightning.datamodules.tables.files import Chunk
 from gapa_lightning.datamodules.tables.notation import Notation
@@ -22,8 +22,6 @@ from gapa_lightning.datamodules.tables.options import (
 from gapa_lightning.datamodules.tables.problems import ROLES, TableError, TableProblem, report
 from gapa_lightning.errors import GAPAError
 
-# A value is extreme this many times the width of the central 98% beyond it.
-FENCE = 10
 MAX_COMMON, MAX_LEVELS, MAX_CLASSES = 100, 10_000, 1000
 # Scaling makes a rarer category's input enormous.
 RAREST_SHARE = 0.001
@@ -31,6 +29,8 @@ RAREST_SHARE = 0.001
 LEAST_COVER = 0.2
 # So few distinct whole numbers might be amounts or classes.
 DOUBTFUL_CLASSES = 10
+# The steps of float32 may be this share of a column's spread. An input is then centred, and a target refused.
+COARSEST_INPUT, COARSEST_TARGET = 1e-3, 1e-2
 
 # By name: a column's kind, or why it is left out.
 Candidates = dict[str, Column | str]
@@ -46,7 +46,10 @@ def find_columns(chunk: Chunk, source: str, options: TableOptions) -> tuple[list
     targets = [_target_kind(spelt[name_key(name)], chunk, options) for name in options.targets]
     others = [name for name in names if not has_role(name, options.targets)]
     # Sorted, so that the order of the file's columns makes no difference.
-    return targets, {name: _input_kind(name, chunk, options) for name in sorted(others, key=name_key)}
+    candidates = {name: _input_kind(name, chunk, options) for name in sorted(others, key=name_key)}
+    # The hours between two dates need one clock for both.
+    zoned = [column for column in candidates.values() if isinstance(column, Column) and column.zone]
+    return targets, candidates | {column.name: replace(column, zone=zoned[0].zone) for column in zoned}
 
 
 def learn_encoding(
@@ -59,9 +62,14 @@ def learn_encoding(
 ) -> Encoding:
     source, options = notation.file.name, notation.file.options
     targets = [_with_task(target, chunk, parsed, options) for target in targets]
+    targets = [_with_spelling(target, chunk, parsed, None, train, notation) for target in targets]
     targets = [_fit_target(target, chunk, parsed, train, options) for target in targets]
+    outcome = targets[0].values(parsed)
+    if targets[0].kind == "number":
+        outcome = np.searchsorted(np.quantile(outcome[train], [0.25, 0.5, 0.75]), outcome)
     for name, column in candidates.items():
         if isinstance(column, Column):
+            column = _with_spelling(column, chunk, parsed, outcome, train, notation)
             candidates[name] = _fit_input(column, chunk, parsed, train, options)
             if column.kind == "category" and not has_role(name, options.categorical):
                 notation.file.notes += kinds.why_not_amounts(name, chunk, notation.missing)
@@ -117,12 +125,38 @@ def _with_task(target: Column, chunk: Chunk, parsed: Parsed, options: TableOptio
     return target
 
 
+def _with_spelling(
+    column: Column,
+    chunk: Chunk,
+    parsed: Parsed,
+    outcome: np.ndarray | None,
+    train: np.ndarray,
+    notation: Notation,
+) -> Column:
+    """Categories are read again, as they are written, if merging their spellings lost something."""
+    if column.kind != "category":
+        return column
+    raw = chunk.column(column.name)
+    if not (
+        spellings.lookalike_marker(raw, notation.missing)
+        or spellings.keeps_apart(raw, parsed[column.name], outcome, train)
+    ):
+        return column
+    parsed[column.name] = cells.labels(raw, (), exact=True)
+    return replace(column, exact=True)
+
+
 def _fit_target(
     target: Column, chunk: Chunk, parsed: Parsed, train: np.ndarray, options: TableOptions
 ) -> Column:
     if target.kind == "number":
         if _varies(values := parsed[target.name][train]):
-            return _fit_number(target, values, options)
+            if _coarseness(values) > COARSEST_TARGET:
+                raise GAPAError(
+                    f"The target {quoted(target.name)} varies too little around {np.median(values):.10g} for "
+                    "a network's 32-bit numbers. Subtract a constant from it."
+                )
+            return replace(_fit_number(target, values, options), centred=False)
     elif len(counts := _counts(target, parsed, train)) > min(MAX_CLASSES, train.sum() / 2):
         raise GAPAError(
             f"The target {quoted(target.name)} has {len(counts):,} different labels in {train.sum():,} "
@@ -145,6 +179,8 @@ def _input_kind(name: str, chunk: Chunk, options: TableOptions) -> Column | str:
         return "empty"
     if has_role(name, [*options.numeric, *options.categorical]):
         return column
+    if kinds.is_index(column, chunk.column(name)):
+        return "a DataFrame's index (`numeric` keeps it)"
     role = kinds.named_role(column, chunk.column(name), options)
     if role == "identifier":
         return "an identifier (`numeric` or `categorical` keeps it)"
@@ -170,8 +206,8 @@ def _fit_input(
     if common.empty:
         return "no value is frequent enough to learn from"
     levels = list(counts.index[:MAX_LEVELS])
-    spellings = _spellings(column, levels[: len(common)], chunk, parsed, train)
-    return replace(column, levels=levels, spellings=spellings, had_missing="" in levels)
+    written = _spellings(column, levels[: len(common)], chunk, parsed, train)
+    return replace(column, levels=levels, spellings=written, had_missing="" in levels)
 
 
 def _varies(values: np.ndarray) -> bool:
@@ -183,17 +219,25 @@ def _fit_number(column: Column, values: np.ndarray, options: TableOptions) -> Co
     known = values[~np.isnan(values)]
     centre = float(np.median(known))
     column = replace(column, centre=centre, had_missing=len(known) < len(values))
-    if column.kind == "date":
-        # A cycle that the data does not span twice is only a second, bent copy of the trend.
-        periods = [p for p in PERIODS if np.ptp(known) > 2 * p and np.ptp(known % p) > 0]
-        column = replace(column, periods=periods)
     # Without the median's repeats, a column of mostly zeros is judged by its other values.
     rest = known[known != centre]
-    if options.keep_extremes or len(rest) < 20:
-        return column
-    low = min(centre, float(np.quantile(rest, 0.01, method="higher")))
-    high = max(centre, float(np.quantile(rest, 0.99, method="lower")))
-    return replace(column, low=low - FENCE * (high - low), high=high + FENCE * (high - low))
+    if not options.keep_extremes and len(rest) >= 20:
+        low = min(centre, float(np.quantile(rest, 0.01, method="higher")))
+        high = max(centre, float(np.quantile(rest, 0.99, method="lower")))
+        column = replace(column, low=low - FENCE * (high - low), high=high + FENCE * (high - low))
+    usual = known[~column.is_extreme(known)]
+    column = replace(column, least=float(usual.min()), most=float(usual.max()))
+    if column.kind != "date":
+        return replace(column, centred=_coarseness(usual) > COARSEST_INPUT)
+    # A cycle that the data does not span twice is only a second, bent copy of the trend.
+    return replace(column, periods=[p for p in PERIODS if np.ptp(known) > 2 * p and np.ptp(known % p) > 0])
+
+
+def _coarseness(values: np.ndarray) -> float:
+    """The step of float32 at the median, as a share of the values' usual distance from it."""
+    centre = np.median(values)
+    away = np.abs(values[values != centre] - centre)
+    return float(np.spacing(np.float32(abs(centre))) / np.median(away)) if len(away) else 0.0
 
 
 def _counts(column: Column, parsed: Parsed, train: np.ndarray) -> pd.Series:

@@ -20,7 +20,7 @@ class TableProblem:
     """A cause and its remedy.
 
     Attributes:
-        settings: Options that settle it. A list adds to the option's own.
+        settings: Options that settle it. A list adds to the option's own, and a tuple replaces it.
         check: Where no option helps, the name of the check that found it, if reading can go on without that.
     """
 

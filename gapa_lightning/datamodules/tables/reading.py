@@ -11,12 +11,20 @@ from gapa_lightning.datamodules.tables.cells import Markers, as_text, is_missing
 from gapa_lightning.datamodules.tables.columns import Column, Parsed
 from gapa_lightning.datamodules.tables.datasets import Context, TableRows
 from gapa_lightning.datamodules.tables.encoding import Encoding
-from gapa_lightning.datamodules.tables.files import Chunk, TableFile
+from gapa_lightning.datamodules.tables.files import Chunk, TableFile, TableSource
 from gapa_lightning.datamodules.tables.kinds import ends_in_total, markers
 from gapa_lightning.datamodules.tables.learning import find_columns, learn_encoding
 from gapa_lightning.datamodules.tables.notation import Notation
-from gapa_lightning.datamodules.tables.options import TableOptions, absent_columns, listed, which_rows
-from gapa_lightning.datamodules.tables.problems import with_all_problems
+from gapa_lightning.datamodules.tables.options import (
+    MISSING,
+    TableOptions,
+    absent_columns,
+    listed,
+    quoted,
+    which_rows,
+)
+from gapa_lightning.datamodules.tables.problems import TableError, TableProblem, with_all_problems
+from gapa_lightning.datamodules.tables.spellings import lookalike_marker
 from gapa_lightning.datamodules.tables.split import Origin, Split
 from gapa_lightning.datamodules.tables.structure import Structure, check_names, structured
 from gapa_lightning.datamodules.tables.summary import describe_columns, screen, sentinel_hints
@@ -37,7 +45,7 @@ class LearntTable(Record, schema="table"):
 
 
 def read_first(
-    path: str, options: TableOptions, plan: Callable[[int], Split]
+    path: TableSource, options: TableOptions, plan: Callable[[int], Split]
 ) -> tuple[LearntTable, dict[str, TableRows]]:
     """`plan` splits a number of rows."""
     file, chunk, parsed, learnt = with_all_problems(partial(_read_new, path, plan), options)
@@ -45,11 +53,11 @@ def read_first(
 
 
 def _read_new(
-    path: str, plan: Callable[[int], Split], options: TableOptions
+    path: TableSource, plan: Callable[[int], Split], options: TableOptions
 ) -> tuple[TableFile, Chunk, Parsed, LearntTable]:
     file = TableFile(path, options, options.targets)
     notation = Notation(file, markers(options))
-    chunk = _labelled_rows(file, notation.missing)
+    chunk = _labelled_rows(file, notation.missing, asking=options.missing == MISSING)
     check_names(chunk, file.name, options)
     targets, candidates = find_columns(chunk, file.name, options)
     inputs = [column for column in candidates.values() if isinstance(column, Column)]
@@ -62,7 +70,7 @@ def _read_new(
     return file, chunk, parsed, LearntTable(encoding, split, origin, structure)
 
 
-def read_again(path: str, options: TableOptions, learnt: LearntTable) -> dict[str, TableRows]:
+def read_again(path: TableSource, options: TableOptions, learnt: LearntTable) -> dict[str, TableRows]:
     file, chunk, parsed = with_all_problems(partial(_read_encoded, path, learnt.encoding), options)
     if not learnt.origin.is_same_file(learnt.encoding.row_hashes(parsed)):
         raise GAPAError(
@@ -73,27 +81,46 @@ def read_again(path: str, options: TableOptions, learnt: LearntTable) -> dict[st
     return _splits(file, chunk, parsed, learnt, learnt.split.masks())
 
 
-def read_held_out(path: str, split: str, options: TableOptions, learnt: LearntTable) -> dict[str, TableRows]:
+def read_held_out(
+    path: TableSource, split: str, options: TableOptions, learnt: LearntTable
+) -> dict[str, TableRows]:
     file, chunk, parsed = with_all_problems(partial(_read_encoded, path, learnt.encoding), options)
-    if learnt.origin.is_inside(learnt.encoding.row_hashes(parsed)):
+    found, share = learnt.origin.training_rows(learnt.encoding.row_hashes(parsed))
+    if share:
+        which = f": about {share:.0%} of its rows, such as {which_rows(chunk.rows[found[:3]])}" * (share < 1)
         raise GAPAError(
-            f"{path} holds the rows that the network was trained on, where its errors are too small. Use "
-            f"a file of other rows for {SPLIT_NAMES[split]}."
+            f"{path} holds the rows that the network was trained on{which}. Its errors are too small there. "
+            f"Use other rows for {SPLIT_NAMES[split]}."
         )
     return _splits(file, chunk, parsed, learnt, {split: np.ones(len(chunk), bool)})
 
 
-def _labelled_rows(file: TableFile, missing: Markers) -> Chunk:
+def _labelled_rows(file: TableFile, missing: Markers, *, asking: bool = False) -> Chunk:
     """Without a last row of totals, and without the rows that lack a target."""
     chunk, targets = file.whole(), file.options.targets
     if absent := absent_columns(targets, chunk.cells.column_names, file.name):
         raise GAPAError(f"{absent} Correct `target`, or add the column.")
+    if asking and (problems := _doubtful_markers(chunk, file)):
+        raise TableError(problems, file.options)
     if len(chunk) > 1 and ends_in_total(chunk):
         file.notes.append(f"Dropped row {chunk.rows[-1]}, which holds totals.")
         chunk = chunk[:-1]
     return _without(
         np.any([is_missing(chunk.column(name), missing) for name in targets], axis=0), chunk, file
     )
+
+
+def _doubtful_markers(chunk: Chunk, file: TableFile) -> list[TableProblem]:
+    """A class that is spelt like a missing value would lose all its rows."""
+    return [
+        TableProblem(
+            f"In {file.name}, the target {quoted(name)} holds {quoted(word)}, which may be a class or stand "
+            "for no value. Set `missing` without it, or with it.",
+            {"missing": tuple(marker for marker in MISSING if marker != word.lower())},
+        )
+        for name in file.options.targets
+        if (word := lookalike_marker(chunk.column(name), MISSING))
+    ]
 
 
 def _parsed(
@@ -122,7 +149,9 @@ def _without(unlabelled: np.ndarray, chunk: Chunk, file: TableFile) -> Chunk:
     return chunk[~unlabelled]
 
 
-def _read_encoded(path: str, encoding: Encoding, options: TableOptions) -> tuple[TableFile, Chunk, Parsed]:
+def _read_encoded(
+    path: TableSource, encoding: Encoding, options: TableOptions
+) -> tuple[TableFile, Chunk, Parsed]:
     file = TableFile(path, options, list(dict.fromkeys(c.name for c in encoding.targets + encoding.inputs)))
     notation = Notation(file, encoding.markers(options.missing), encoding.habits)
     chunk = _labelled_rows(file, notation.missing)

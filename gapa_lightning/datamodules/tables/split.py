@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import math
 import zlib
 
 import numpy as np
@@ -9,7 +10,9 @@ import numpy as np
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.records import Record
 
-WITNESSES = 64
+WITNESSES = 2**13
+# A file may share this much more with training than chance explains, and this many rows or standard errors.
+TOLERATED_SHARE, TOLERATED_ROWS, STANDARD_ERRORS = 0.02, 2, 4
 
 
 class Split(Record, schema="split"):
@@ -77,26 +80,44 @@ class Split(Record, schema="split"):
 
 
 class Origin(Record, schema="origin"):
-    """A digest of the file's values, and the hashes of a few training rows that it holds only once."""
+    """How to know the table and its training rows again.
+
+    Attributes:
+        digest: Of all the file's values.
+        witnesses: The smallest hashes of the training rows that the file holds only once.
+        chance: How often a new row repeats such a row, as it does where there are few possible rows.
+    """
 
     digest: str
     witnesses: list[int]
+    chance: float
 
     @classmethod
     def of(cls, hashes: np.ndarray, train: np.ndarray) -> "Origin":
-        distinct, counts = np.unique(hashes, return_counts=True)
-        single = distinct[counts == 1][: 16 * WITNESSES]
-        found = hashes[train & (hashes <= single.max(initial=0))]
+        distinct, first, counts = np.unique(hashes, return_index=True, return_counts=True)
         # Halved, they fit a signed 64-bit integer.
-        return cls(_digest(hashes), (np.intersect1d(single, found)[:WITNESSES] >> 1).tolist())
+        witnesses = distinct[(counts == 1) & train[first]][:WITNESSES] >> 1
+        # Good and Turing's estimate.
+        return cls(_digest(hashes), witnesses.tolist(), float((counts[counts == 2]).sum() / len(hashes)))
 
     def is_same_file(self, hashes: np.ndarray) -> bool:
         return _digest(hashes) == self.digest
 
-    def is_inside(self, hashes: np.ndarray) -> bool:
-        """Whether another file holds the training rows. A few shared rows may be chance."""
-        found = np.isin(np.array(self.witnesses, np.uint64), hashes >> 1)
-        return self.is_same_file(hashes) or (len(found) >= 20 and found.mean() > 0.9)
+    def training_rows(self, hashes: np.ndarray) -> tuple[np.ndarray, float]:
+        """The places of another file's rows that are witnesses, and the share of training rows in the file.
+
+        The share is 0 where chance explains it.
+        """
+        witnesses = np.array(self.witnesses, np.uint64)
+        found = np.flatnonzero(np.isin(hashes >> 1, witnesses))
+        if self.is_same_file(hashes):
+            return found, 1.0
+        # Only rows with a hash as small as the witnesses' can be recognised. They are a random sample.
+        checked = max(1, int((hashes >> 1 <= witnesses.max(initial=0)).sum()))
+        error = STANDARD_ERRORS * math.sqrt(self.chance * (1 - self.chance) / checked)
+        tolerated = self.chance + max(TOLERATED_SHARE, TOLERATED_ROWS / checked, error)
+        share = len(found) / checked
+        return found, share if share > tolerated else 0.0
 
 
 def _digest(hashes: np.ndarray) -> str:

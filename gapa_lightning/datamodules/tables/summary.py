@@ -119,8 +119,10 @@ def _input(column: Column, parsed: Parsed) -> str:
             "rows in rare categories, pooled": ((values >= column.common) & ~absent).sum(),
             "rows in categories that training lacks": ((values == UNKNOWN) & ~absent).sum(),
         }
+        text += "; each spelling is a category of its own" * column.exact
         return text + "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
     text, known = _span(column, values), values[~absent]
+    text += f"; on the clock of {column.zone}" if column.zone else ""
     if absent.any():
         text += f"; {absent.sum():,} missing, filled with {shown_value(column, column.centre)}"
     if (

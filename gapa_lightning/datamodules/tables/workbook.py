@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from gapa_lightning.datamodules.tables.header import HEAD_ROWS, Header, Row, is_filled
-from gapa_lightning.datamodules.tables.options import TableOptions, listed
+from gapa_lightning.datamodules.tables.options import TableOptions, listed, name_key
 from gapa_lightning.datamodules.tables.problems import TableError, TableProblem
 from gapa_lightning.errors import GAPAError
 
@@ -44,7 +44,29 @@ def read_sheet(path: Path, options: TableOptions, wanted: Sequence[str], notes: 
             raise TableError([TableProblem(text, {"sheet": title})], options)
         if len(sheets) > 1:
             notes.append(f"The table is on the sheet {title!r}.")
+        written = openpyxl.load_workbook(stream, read_only=True)[title]
+        _check_computed(sheets[title], written, headers[title], path, options, wanted)
         return list(_rows(sheets[title]))
+
+
+def _check_computed(
+    values: Any, written: Any, header: Header, path: Path, options: TableOptions, wanted: Sequence[str]
+) -> None:
+    """A program that writes formulas need not save their values, and those cells would seem to be empty."""
+    written.reset_dimensions()
+    # A new fit wants only the targets by name, and uses all other columns too.
+    used = header.names if wanted == options.targets else wanted
+    keys = set(map(name_key, used)) - set(map(name_key, options.ignore))
+    places = {
+        place for place, name in zip(header.places, header.names, strict=True) if name_key(name) in keys
+    }
+    for row, formulas in itertools.islice(zip(values.rows, written.rows, strict=False), HEAD_ROWS):
+        for place, (cell, formula) in enumerate(zip(row, formulas, strict=False)):
+            if place in places and formula.data_type == "f" and (cell.value, cell.data_type) == (None, "n"):
+                raise GAPAError(
+                    f"In {path}, the cell {formula.coordinate} holds a formula that was never computed. Open "
+                    "the workbook in a spreadsheet program, and save it."
+                )
 
 
 def _rows(sheet: Any) -> Iterator[Row]:

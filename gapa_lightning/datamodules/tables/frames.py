@@ -1,0 +1,44 @@
+"""A DataFrame as a table's cells."""
+
+from numbers import Real
+
+import pandas as pd
+import pyarrow as pa
+
+
+class FrameSource:
+    """It stands where a file's path does. Its copy of the frame is safe from the user's later edits."""
+
+    def __init__(self, frame: pd.DataFrame) -> None:
+        self.frame = frame.copy()
+
+    def __str__(self) -> str:
+        return "the DataFrame"
+
+    def cells(self) -> tuple[pa.Table, pa.Table]:
+        """The columns and the named levels of the index and, in columns of mixed types, the true numbers."""
+        index = self.frame.index
+        named = [(name, values) for name, values in self.frame.items()]
+        for level, name in enumerate(index.names):
+            if name is not None and name not in self.frame.columns:
+                named.append((name, index.get_level_values(level).to_series()))
+        names = [str(name) for name, _ in named]
+        pairs = [_typed(values) for _, values in named]
+        return pa.table([pair[0] for pair in pairs], names), pa.table([pair[1] for pair in pairs], names)
+
+
+def _typed(values: pd.Series) -> tuple[pa.Array, pa.Array]:
+    if isinstance(values.dtype, pd.CategoricalDtype):
+        values = values.astype(object)
+    try:
+        # pandas' periods and intervals would come out as their inner numbers.
+        if not isinstance((cells := pa.array(values, from_pandas=True)).type, pa.BaseExtensionType):
+            return cells, pa.nulls(len(cells))
+    except (pa.ArrowException, OverflowError, TypeError):
+        pass
+    known = [None if absent else cell for cell, absent in zip(values, values.isna(), strict=True)]
+    numbers = [
+        float(cell) if isinstance(cell, Real) and not isinstance(cell, bool) else None for cell in known
+    ]
+    text = [None if cell is None else str(cell) for cell in known]
+    return pa.array(text, pa.string()), pa.array(numbers, pa.float64())
