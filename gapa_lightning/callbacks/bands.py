@@ -1,7 +1,6 @@
 """Pictures of a fitted model, saved when `test` ends."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from gapa_lightning.methods.gapa.model import GAPA
 from gapa_lightning.observe.loading.reader import RawBatch
 from gapa_lightning.plots import plot_band, plot_neuron, widened_grid
 from gapa_lightning.storage.files import atomic_write
+from gapa_lightning.storage.locations import inside
 
 
 class BandPlotter(EitherCallback):
@@ -48,7 +48,7 @@ class BandPlotter(EitherCallback):
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Asking for the log folder takes all ranks.
-        self._target = Path(self._folder or trainer.log_dir or ".")
+        self._target = self._folder or trainer.log_dir or "."
 
     def on_test_batch_end(
         self,
@@ -81,6 +81,6 @@ class BandPlotter(EitherCallback):
             self._save(figure, "neurons.png")
 
     def _save(self, figure: Figure, name: str) -> None:
-        with atomic_write(self._target / name) as scratch:
+        with atomic_write(path := inside(self._target, name)) as scratch:
             figure.savefig(scratch, format="png", dpi=120)
-        rank_zero_info(f"Saved {self._target / name}")
+        rank_zero_info(f"Saved {path}")

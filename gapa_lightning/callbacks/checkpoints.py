@@ -1,5 +1,7 @@
 """The checkpoints around a calibration: whose weights it is for, and that some file holds them."""
 
+import pickle
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,19 @@ from torch import nn
 from gapa_lightning.compat.lightning import (
     attached,
     callbacks_of,
+    checkpoint_io,
     dump_checkpoint,
     is_dev_run,
     rank_zero_warn,
-    read_own_checkpoint,
+    read_checkpoint,
+    trusts_checkpoints,
 )
 from gapa_lightning.compat.twins import is_a
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.modules.trainer_data import ranks_of
 from gapa_lightning.observe.tracing.fingerprints import fingerprint, same_weights
+from gapa_lightning.storage.files import check_archive
+from gapa_lightning.storage.locations import Location, inside, location
 from gapa_lightning.storage.naming import weights_name
 
 # From these entries, Lightning's weight averaging restores the unaveraged weights when it loads a checkpoint.
@@ -33,25 +39,41 @@ def monitor_of(trainer: Trainer) -> Any:
     return next((monitor for monitor in monitors if monitor.save_top_k != 0), None)
 
 
-class RunCheckpoints:
-    """All ranks create it together. `weights` is the callback's option."""
+def named_checkpoints(trainer: Trainer) -> list[str]:
+    """The files that the checkpoint callbacks know of."""
+    savers = trainer.checkpoint_callbacks
+    paths = [getattr(saver, name, "") for saver in savers for name in ("best_model_path", "last_model_path")]
+    paths += [path for saver in savers for path in getattr(saver, "best_k_models", ())]
+    return [str(path) for path in dict.fromkeys(paths) if path]
 
-    def __init__(self, trainer: Trainer, weights: str | None) -> None:
-        self.trainer, self.ranks, self.weights = trainer, ranks_of(trainer), weights
+
+class RunCheckpoints:
+    """All ranks create it together.
+
+    Args:
+        weights: The callback's option.
+        written: The checkpoints that were seen to be saved. A resumed run names others, and those are read
+            no more trustingly than the user's own call reads.
+    """
+
+    def __init__(self, trainer: Trainer, weights: str | None, written: Collection[str] = ()) -> None:
+        self.trainer, self.ranks, self.weights, self.written = trainer, ranks_of(trainer), weights, written
         self.monitor = None if weights == "last" or is_dev_run(trainer) else monitor_of(trainer)
         self.saver: Any = self.monitor or trainer.checkpoint_callback
         folders = [getattr(self.saver, "dirpath", None), trainer.log_dir, trainer.default_root_dir, "."]
-        # The first local one of the checkpoints' folder, the log folder and the working folder.
-        self.folder = Path(next(folder for folder in folders if folder and "://" not in str(folder)))
+        places = [location(folder) for folder in folders if folder]
+        self.folder = places[0]
+        # Earlier releases put the calibration of a remote run here.
+        self.local_folder = next(place for place in places if isinstance(place, Path))
         # On rank 0: the checkpoint whose weights were chosen, with its content.
         self._chosen: tuple[str, dict[str, Any]] | None = None
 
-    def rescue(self, module: LightningModule) -> Path | None:
+    def rescue(self, module: LightningModule) -> Location | None:
         """Save the run as it is, since a process that is killed gets no chance later. None if that fails."""
         content = dump_checkpoint(self.trainer)
 
-        def write() -> Path | None:
-            path = self.folder / f"before-gapa-{fingerprint(module)[:12]}.ckpt"
+        def write() -> Location | None:
+            path = inside(self.folder, f"before-gapa-{fingerprint(module)[:12]}.ckpt")
             return self._write(content | {STOPPED_EARLY: self.trainer.should_stop}, path)
 
         return self.ranks.from_first(write)
@@ -69,11 +91,10 @@ class RunCheckpoints:
         if not path:
             return None
         try:
-            content = read_own_checkpoint(self.trainer, path)
-        except FileNotFoundError:
-            rank_zero_warn(
-                f"The best checkpoint, {path}, is gone, so GAPA calibrates the last weights instead."
-            )
+            content = self._read(path)
+        except (FileNotFoundError, GAPAError) as error:
+            reason = error if isinstance(error, GAPAError) else f"{path} is gone."
+            rank_zero_warn(f"GAPA calibrates the last weights in place of the best checkpoint's. {reason}")
             return None
         self._chosen = path, dict(content, state_dict=dict(content["state_dict"]))
         with attached(model, self.trainer):
@@ -96,7 +117,9 @@ class RunCheckpoints:
                 return path
             weights = content["state_dict"] if path is not None else model.state_dict()
             content = {key: value for key, value in content.items() if key not in UNAVERAGED}
-            written = self._write(content | {"state_dict": weights}, self.folder / weights_name(calibrated))
+            written = self._write(
+                content | {"state_dict": weights}, inside(self.folder, weights_name(calibrated))
+            )
             return path if written is None else str(written)
 
         return self.ranks.from_first(find)
@@ -107,15 +130,26 @@ class RunCheckpoints:
             getattr(saver, name, "") for saver in savers for name in ("best_model_path", "last_model_path")
         ]
         for path in dict.fromkeys(filter(None, paths)):
-            with suppress(OSError):
-                content = read_own_checkpoint(self.trainer, path)
+            with suppress(OSError, GAPAError):
+                content = self._read(path)
                 if same_weights(content["state_dict"], model):
                     return path, content
         return None
 
-    def _write(self, content: dict[str, Any], path: Path) -> Path | None:
+    def _read(self, path: str) -> dict[str, Any]:
+        check_archive(path)
+        trusted = str(path) in self.written or trusts_checkpoints(self.trainer)
         try:
-            self.trainer.strategy.checkpoint_io.save_checkpoint(content, path)
+            return read_checkpoint(self.trainer, path, trusted=trusted)
+        except pickle.UnpicklingError as error:
+            raise GAPAError(
+                f"{path} is from an earlier run and holds objects, so loading it could run code. If you "
+                "trust it, pass weights_only=False to fit."
+            ) from error
+
+    def _write(self, content: dict[str, Any], path: Location) -> Location | None:
+        try:
+            checkpoint_io(self.trainer).save_checkpoint(content, path)
         except Exception as error:
             rank_zero_warn(f"GAPA could not write the checkpoint {path}: {error}")
             return None

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,6 +13,7 @@ from gapa_lightning.datamodules.tables.cells import as_text
 from gapa_lightning.datamodules.tables.datasets import OwnRows
 from gapa_lightning.datamodules.tables.options import name_key
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.storage.locations import Location
 
 # A spreadsheet computes a cell that starts like this, unless it is a plain number.
 FORMULA = r"^[\s\p{Z}]*[-+=@＝＋－＠]|^[\t\r]"
@@ -21,7 +21,7 @@ PLAIN_NUMBER = r"^\s*[-+]?[\d.,' ]*([eE][-+]?\d+)?%?\s*$"
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:

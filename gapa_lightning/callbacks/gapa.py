@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -14,7 +13,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 
 from gapa_lightning.callbacks.batches import WatchedBatch
-from gapa_lightning.callbacks.checkpoints import STOPPED_EARLY, RunCheckpoints, monitor_of
+from gapa_lightning.callbacks.checkpoints import STOPPED_EARLY, RunCheckpoints, monitor_of, named_checkpoints
 from gapa_lightning.callbacks.collector import PredictionCollector
 from gapa_lightning.callbacks.results import Results
 from gapa_lightning.compat.lightning import (
@@ -44,6 +43,7 @@ from gapa_lightning.observe.tracing.borrowing import borrowed
 from gapa_lightning.observe.tracing.copying import check_copy, frozen_copy, has_lazy_layers
 from gapa_lightning.observe.tracing.fingerprints import fingerprint
 from gapa_lightning.storage.files import read_torch_file
+from gapa_lightning.storage.locations import Location, inside, parent, remove
 from gapa_lightning.storage.naming import calibration_name, find_calibration, near, not_found_error
 
 # Before training, a step is checked on this many validation batches.
@@ -76,7 +76,12 @@ class GAPACallback(EitherCallback):
     """
 
     # The command line's --calibration, which takes the place of the file beside the checkpoint.
-    _calibration_file: Path | None = None
+    _calibration_file: Location | None = None
+    # The command line sets it, since its process ends with the fit.
+    _must_save = False
+    # The checkpoints that were named before the present fit began, and those that any fit here has saved.
+    _inherited: frozenset[str] = frozenset()
+    _written: frozenset[str] = frozenset()
     _trial_is_due = False
     # Only during a test or predict loop: how its batches are read, and the batch in hand.
     _splitter: Splitter | None = None
@@ -108,8 +113,8 @@ class GAPACallback(EitherCallback):
         return gapa
 
     @property
-    def path(self) -> Path | None:
-        """The calibration's file, for `gl.load`. None until there is one."""
+    def path(self) -> Location | None:
+        """The calibration's file, for `gl.load`: a `Path`, or a URL's text. None until there is one."""
         return self._results.latest(self._options.code).path
 
     @property
@@ -156,6 +161,9 @@ class GAPACallback(EitherCallback):
                 'ModelCheckpoint(monitor="val_loss"), or pass weights="last".'
             )
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._inherited = frozenset(named_checkpoints(trainer))
+
     def on_sanity_check_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A step that calls a missing `forward` would fail in the check, with no word of a remedy.
         if not has_forward(pl_module) and not has_lazy_layers(pl_module):
@@ -166,16 +174,18 @@ class GAPACallback(EitherCallback):
             return
         self._trial_is_due = False
         with _aside(trainer, pl_module):
-            setup = self._study(trainer, frozen_copy(pl_module))
-            _check_copy(pl_module, setup.network.model, setup)
-            loaders, call = data.training_loaders(trainer), setup.network.call
+            loaders = data.training_loaders(trainer)
             for loader in loaders:
                 check_rereadable("training", loader)
+            # Reading any other training data might advance its own random state, and so change the run.
+            train = data.training_reader(trainer, 1) if all(map(is_in_memory, loaders)) else None
+            setup = self._study(trainer, frozen_copy(pl_module), train)
+            _check_copy(pl_module, setup.network.model, setup)
+            call = setup.network.call
             val = setup.val if call.targets_from == "form" else setup.val.first(CHECKED_BATCHES)
             check_data(setup, val, MIN_VALIDATION_ROWS * val.is_whole)
-            # Reading any other training data might advance its own random state, and so change the run.
-            if all(map(is_in_memory, loaders)) and (call.plain or call.targets_from == "form"):
-                check_data(setup, data.training_reader(trainer, 1).using(setup.splitter.training))
+            if train is not None and (call.plain or call.targets_from == "form"):
+                check_data(setup, train.using(setup.splitter.training))
 
     def _study(self, trainer: Trainer, model: LightningModule, train: Reader | None = None) -> FitSetup:
         val = data.validation_reader(trainer, self._options.calibrate_on)
@@ -192,7 +202,8 @@ class GAPACallback(EitherCallback):
     # After training.
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        checkpoints = RunCheckpoints(trainer, self._weights)
+        self._written |= {*named_checkpoints(trainer)} - self._inherited
+        checkpoints = RunCheckpoints(trainer, self._weights, self._written)
         if is_dev_run(trainer):
             self._keep(trainer, gapa=self._calibrate(trainer, pl_module, checkpoints), path=None)
             return
@@ -204,11 +215,16 @@ class GAPACallback(EitherCallback):
             error.add_note(f"Training finished, and its weights are in {where}. gl.fit can calibrate them.")
             raise
         holder = checkpoints.holder(gapa.model, gapa._fingerprint)
-        folder = Path(holder).parent if holder and "://" not in holder else checkpoints.folder
-        path = folder / calibration_name(gapa._fingerprint, self._label(trainer))
+        folder = parent(holder) if holder else checkpoints.folder
+        path = inside(folder, calibration_name(gapa._fingerprint, self._label(trainer)))
         # Nodes need not share a file system.
         failure = next(filter(None, ranks_of(trainer).gather(lambda: _save(gapa, path, trainer))), None)
         self._keep(trainer, gapa=gapa, path=None if failure else path, checkpoint=holder)
+        if failure and self._must_save:
+            again = "fit again" if rescue is None else f"repeat the command with --ckpt_path {rescue}"
+            raise GAPAError(
+                f"The calibration cannot be written to {path}: {failure}. Mend that, and {again}."
+            )
         if failure:
             rank_zero_warn(
                 f"GAPA could not write its calibration to {path}: {failure}. It is still in memory: save it "
@@ -216,7 +232,7 @@ class GAPACallback(EitherCallback):
             )
             return
         if rescue is not None and trainer.is_global_zero and (holder or str(rescue) != trainer.ckpt_path):
-            rescue.unlink(missing_ok=True)
+            remove(rescue)
         rank_zero_info(
             f"GAPA saved its calibration to {path}" + f", for the weights in {holder}" * bool(holder)
         )
@@ -256,11 +272,12 @@ class GAPACallback(EitherCallback):
             results.has_run = True
             self.gapa.to(pl_module.device)._code.update(code)
             return
-        folders = near(Path(trainer.ckpt_path)) if trainer.ckpt_path else []
-        folders.append(RunCheckpoints(trainer, self._weights).folder)
+        folders = near(trainer.ckpt_path) if trainer.ckpt_path else []
+        run = RunCheckpoints(trainer, self._weights)
+        folders += [run.local_folder, run.folder]
         labels = [self._label(trainer), self._output_name, ""]
 
-        def read() -> tuple[dict[str, Any], Path]:
+        def read() -> tuple[dict[str, Any], Location]:
             path = self._calibration_file or find_calibration(folders, fingerprint(pl_module), labels)
             if path is None:
                 other = None if results.gapa is None else results.checkpoint or ""
@@ -358,7 +375,7 @@ def _check_copy(pl_module: LightningModule, duplicate: nn.Module, setup: FitSetu
     setup.val.ranks.from_first(check)
 
 
-def _save(gapa: GAPA, path: Path, trainer: Trainer) -> str | None:
+def _save(gapa: GAPA, path: Location, trainer: Trainer) -> str | None:
     """Why the file could not be written, if so. torch's writer reports a full disk as a RuntimeError."""
     try:
         if trainer.local_rank == 0:

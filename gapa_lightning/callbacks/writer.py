@@ -24,6 +24,7 @@ from gapa_lightning.errors import GAPAError
 from gapa_lightning.modules.trainer_data import flattened, ranks_of
 from gapa_lightning.observe.loading.reader import RawBatch
 from gapa_lightning.storage.files import StrPath, atomic_write
+from gapa_lightning.storage.locations import file_system, inside, location
 
 WRITERS = {".csv": pyarrow.csv.CSVWriter, ".parquet": pyarrow.parquet.ParquetWriter}
 
@@ -63,10 +64,12 @@ class PredictionWriter(EitherCallback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "predict":
             return
-        self._target = Path(self._path or Path(trainer.log_dir or ".") / "predictions.csv").expanduser()
+        self._target = location(self._path or inside(trainer.log_dir or ".", "predictions.csv"))
+        # A URL that fsspec cannot serve fails now, and not after the last batch.
+        file_system(self._target)
         data = getattr(trainer, "datamodule", None)
         for path in data.paths.values() if isinstance(data, TableDataModule) else ():
-            if path and Path(path).expanduser().resolve() == self._target.resolve():
+            if path and Path(path).expanduser().resolve() == Path(self._target).resolve():
                 raise GAPAError(f"The predictions would replace the table {path}. Name another file.")
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -122,7 +125,7 @@ class PredictionWriter(EitherCallback):
         return bool(tables)
 
     def _write(self, rows: pa.Table) -> None:
-        suffix = self._target.suffix.lower()
+        suffix = Path(self._target).suffix.lower()
         rows = for_spreadsheets(rows) if suffix == ".csv" else rows
         with writing(self._target):
             if self._writer is None:

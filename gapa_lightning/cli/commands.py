@@ -13,15 +13,17 @@ from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_info
 
 from gapa_lightning.callbacks import bands  # noqa: F401  (the parser knows a class by name once it is imported)
+from gapa_lightning.callbacks.gapa import GAPACallback
 from gapa_lightning.callbacks.predictors import has_error_bars
 from gapa_lightning.callbacks.report import ReportWriter
 from gapa_lightning.callbacks.writer import PredictionWriter
 from gapa_lightning.cli.console import LOUD, StageBar, command, score_table
-from gapa_lightning.compat.lightning import subcommand_parser
+from gapa_lightning.compat.lightning import callbacks_of, subcommand_parser
 from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.modules.predictor import PredictorModule
-from gapa_lightning.storage.files import read_torch_file
+from gapa_lightning.storage.files import check_archive, read_torch_file
+from gapa_lightning.storage.locations import is_file
 
 # Our modules pass the batch hooks on to their backbone and end their own fits, so these would mislead.
 NOT_FOR_OUR_MODULES = (
@@ -80,7 +82,9 @@ class CLI(LightningCLI):
         path = self.config[self.config.subcommand].get("ckpt_path")
         if path == "best":
             raise GAPAError("A new process does not know the best checkpoint. Pass its file as --ckpt_path.")
-        if path and path not in ("last", "hpc") and "://" not in str(path):
+        if "://" in str(path):
+            check_archive(path)
+        elif path and path not in ("last", "hpc"):
             read_torch_file(path)
         # Lightning goes on to replace these by the checkpoint's own.
         self._asked = self._model_options()
@@ -124,10 +128,13 @@ class CLI(LightningCLI):
         return super().instantiate_trainer(callbacks=callbacks, **kwargs)
 
     def before_fit(self) -> None:
+        for callback in callbacks_of(self.trainer):
+            if isinstance(callback, GAPACallback):
+                callback._must_save = True
         resumed, path = self.config["fit"]["ckpt_path"], getattr(self.model, "_unread_checkpoint", None)
         if isinstance(self.datamodule, TableDataModule):
             # Modules size themselves from the data before Lightning would restore its encoding.
-            if resumed and Path(resumed).is_file():
+            if resumed and is_file(resumed):
                 self.datamodule._adopt(resumed)
         elif path and not resumed and TableDataModule.__name__ in read_torch_file(path):
             raise GAPAError(f"{path} was trained on a table. Pass that table, with --data TableDataModule.")

@@ -3,7 +3,6 @@
 import argparse
 import inspect
 import itertools
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
@@ -18,6 +17,7 @@ from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.gapa.loading import load
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.storage.files import read_torch_file
+from gapa_lightning.storage.locations import inside, is_file, location, parent
 
 
 def calibration_owner(trainer: Trainer, model: LightningModule) -> PredictorModule | GAPACallback:
@@ -61,9 +61,9 @@ class RecalibratingTrainer(Trainer):
             raise GAPAError(
                 "recalibrate needs a run on a table. For other data, call recalibrate(loader) in Python."
             )
-        numbered = (Path(ckpt_path).with_name(f"recalibrated-{number}.pt") for number in itertools.count(1))
-        path = Path(output).expanduser() if output else next(path for path in numbered if not path.exists())
-        if path.exists():
+        numbered = (inside(parent(ckpt_path), f"recalibrated-{number}.pt") for number in itertools.count(1))
+        path = location(output) if output else next(path for path in numbered if not is_file(path))
+        if is_file(path):
             raise GAPAError(f"{path} exists, and recalibrate replaces nothing. Name a new file as --output.")
         checkpoint = read_torch_file(ckpt_path)
         if TableDataModule.__name__ not in checkpoint:
@@ -105,7 +105,7 @@ class RecalibratingCLI(CLI):
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer = super().instantiate_trainer(**kwargs)
         if (path := self.config[self.subcommand].get("calibration")) is not None:
-            calibration_owner(trainer, self.model)._calibration_file = Path(path).expanduser()
+            calibration_owner(trainer, self.model)._calibration_file = location(path)
         return trainer
 
     def after_recalibrate(self) -> None:

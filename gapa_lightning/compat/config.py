@@ -1,5 +1,6 @@
 """Configs that were written by other versions of this package, of Lightning or of jsonargparse."""
 
+import copy
 import inspect
 import itertools
 import os
@@ -14,10 +15,13 @@ import yaml
 from lightning.pytorch import Trainer
 
 from gapa_lightning.compat.twins import PACKAGES
+from gapa_lightning.errors import GAPAError
 
 CONFIG_HEADER = "gapa-lightning config, format version"
 # Arguments of `fit` and its siblings that stand at the top of a config.
 METHOD_ARGUMENTS = ("weights_only",)
+# In a run's config it follows the trainer, the model and the data.
+LAST_KEY = "ckpt_path"
 
 
 # It takes a config, its format version and its path, and gives the config in the newest version.
@@ -31,20 +35,39 @@ def for_this_version(args: list[str], upgrade: Upgrade) -> list[str]:
         option, _, name = word.rpartition("+=")
         if option.startswith("--") and name.endswith((".yaml", ".yml")) and os.path.isfile(name):
             # Older parsers cannot append a file to a list.
-            words[place] = f"{option}+={Path(name).read_text('utf-8')}"
+            words[place] = f"{option}+={_read(name)[0]}"
         elif before in ("--config", "-c") and os.path.isfile(word):
             words[place] = _readable(word, upgrade)
     return words
 
 
+def _read(path: str) -> tuple[str, Any]:
+    try:
+        text = Path(path).read_text("utf-8")
+        return text, yaml.safe_load(text)
+    except (OSError, UnicodeError, yaml.YAMLError) as error:
+        detail = " ".join(str(error).replace('in "<unicode string>", ', "in ").split())
+        raise GAPAError(
+            f"{path} cannot be read as YAML in UTF-8: {detail}. Mend it, or copy it again."
+        ) from error
+
+
 def _readable(path: str, upgrade: Upgrade) -> str:
     """A run's `config.yaml` lists every argument of the Lightning that wrote it."""
-    text = Path(path).read_text("utf-8")
-    if not (header := re.search(rf"{CONFIG_HEADER} (\d+)", text)):
+    text, found = _read(path)
+    header = re.search(rf"{CONFIG_HEADER} (\d+)", text)
+    # What is left of a cut file is often valid, and the parser would fill in defaults for the rest.
+    is_of_run = header and Path(path).name == "config.yaml"
+    if not isinstance(found, dict) or (is_of_run and LAST_KEY not in found):
+        raise GAPAError(
+            f"{path} is empty or cut short. Copy it again or, if you shortened it yourself, end it with the "
+            f"line '{LAST_KEY}: null'."
+        )
+    if not header:
         return path
-    config = upgrade(yaml.safe_load(text), int(header[1]), path)
+    config = upgrade(copy.deepcopy(found), int(header[1]), path)
     dropped = _drop_newer_arguments(config)
-    if config == yaml.safe_load(text):
+    if config == found:
         return path
     if given := [name for name, value in dropped.items() if value is not None]:
         warnings.warn(

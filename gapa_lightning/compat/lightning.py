@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import logging
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,7 +15,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer, utilities
 from lightning.pytorch.core.mixins import hparams_mixin
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities import parsing, seed
+from lightning.pytorch.utilities import model_helpers, parsing, seed
 from lightning_utilities.core import rank_zero
 from torch import nn
 
@@ -24,6 +25,8 @@ BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after
 
 rank_zero_info, rank_zero_warn = utilities.rank_zero_info, utilities.rank_zero_warn
 isolate_rng = seed.isolate_rng
+# A classmethod that refuses to be called on an instance.
+class_only: Any = model_helpers._restricted_classmethod
 
 
 def info_logger() -> logging.Logger:
@@ -143,13 +146,46 @@ def dump_checkpoint(trainer: Trainer) -> dict[str, Any]:
     return trainer._checkpoint_connector.dump_checkpoint()
 
 
-def read_own_checkpoint(trainer: Trainer, path: str) -> dict[str, Any]:
-    """This run wrote the file, so whatever it pickled is trusted."""
-    load = trainer.strategy.checkpoint_io.load_checkpoint
-    # Before Lightning 2.6 there is no such argument, and nothing is refused.
-    return (
-        load(path, weights_only=False) if "weights_only" in inspect.signature(load).parameters else load(path)
-    )
+def checkpoint_io(trainer: Trainer) -> Any:
+    """The plugin that reads and writes checkpoints, without the thread of `AsyncCheckpointIO` around it."""
+    plugin: Any = trainer.strategy.checkpoint_io
+    while is_a(plugin, "plugins.AsyncCheckpointIO"):
+        plugin = plugin.checkpoint_io
+    return plugin
+
+
+def read_checkpoint(trainer: Trainer, path: str, *, trusted: bool) -> dict[str, Any]:
+    """Only a trusted file may hold objects. Before Lightning 2.6 there is no choice, for its users either."""
+    load = checkpoint_io(trainer).load_checkpoint
+    parameters = inspect.signature(load).parameters
+    passes_on = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    if "weights_only" in parameters or (
+        passes_on and "weights_only" in inspect.signature(Trainer.fit).parameters
+    ):
+        return load(path, weights_only=not trusted)
+    return load(path)
+
+
+def trusts_checkpoints(trainer: Trainer) -> bool:
+    """Whether the running `fit` was given `weights_only=False`. Lightning keeps that only as an argument."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is inspect.unwrap(type(trainer)._run).__code__:
+            return frame.f_locals.get("weights_only") is False
+    return False
+
+
+def parts_of_batch(trainer: Trainer, batch: Any) -> list[Any]:
+    """Each loader's own batch, where the running loop's `CombinedLoader` reads several side by side."""
+    combined = getattr(trainer._active_loop, "_combined_loader", None)
+    if combined is None or combined._mode == "sequential":
+        return [batch]
+    return [part for part in combined._spec.flatten_up_to(batch) if part is not None]
+
+
+def own_sampler(sampler: Any) -> Any:
+    """The user's sampler, which Lightning may have wrapped to deal its draws out to the ranks."""
+    is_wrapped = type(sampler).__name__ == "DistributedSamplerWrapper"
+    return getattr(sampler.dataset, "_sampler", sampler) if is_wrapped else sampler
 
 
 def log_score(module: Any, name: str, value: float, prog_bar: bool) -> None:

@@ -3,14 +3,18 @@
 They choose between kernels that compute the same thing, so other threads lose only speed meanwhile.
 """
 
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class _Switch:
@@ -50,6 +54,17 @@ without_cudnn = _Switch(_disable_cudnn)
 # The fused attention kernels cannot be differentiated twice.
 without_fused_attention = _Switch(lambda: sdpa_kernel(SDPBackend.MATH))
 _force_eager = _Switch(lambda: torch.compiler.set_stance("force_eager"))
+
+
+def never_compiled(method: Callable[P, T]) -> Callable[P, T]:
+    """`torch.compile` runs this as it is. Compiling a bound method would undo a bare `compiler.disable`."""
+    disabled = torch.compiler.disable(method)
+
+    @functools.wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return disabled(*args, **kwargs)
+
+    return call
 
 
 def without_compilation() -> AbstractContextManager[None]:

@@ -1,17 +1,20 @@
 """What a fit around a trained network starts from: its call, its output and its validation data."""
 
+from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
 
-from gapa_lightning.compat.lightning import BATCH_HOOKS, overrides
+from gapa_lightning.compat.lightning import BATCH_HOOKS, overrides, rank_zero_info
 from gapa_lightning.core.targets import UNLABELLED_PIXEL
 from gapa_lightning.methods.options import CalibrationOptions
 from gapa_lightning.observe.inspection import Inspection, inspect_model
-from gapa_lightning.observe.loading.reader import Reader
+from gapa_lightning.observe.loading.reader import RawBatch, Reader
 from gapa_lightning.observe.steps.choice import choose_reading
 from gapa_lightning.observe.steps.splitter import Splitter
+from gapa_lightning.observe.tracing.borrowing import borrowed
 from gapa_lightning.observe.tracing.call import BoundCall, UserCode
 
 COUNTED_ROWS = 2**16
@@ -53,12 +56,33 @@ def study(
         return Study(network, seen, splitter, rows, options, str(reading))
 
     found = for_task(reading.task)
+    if train is not None and (left_out := train.keep_usable(partial(_is_labelled, found, trainer))):
+        names = ", ".join(map(str, left_out))
+        rank_zero_info(
+            f"GAPA leaves out training loader {names}, which has no targets like the validation's."
+        )
     if reading.task is None and found.seen.layout.task_name == "binary":
         readers = [found.val, *([] if train is None else [train.using(found.splitter.training)])]
         if any(val.ranks.gather(lambda: any(map(_has_counts, readers)))):
             found = for_task("regression")
     found.seen.layout.task.check_request(options.request, found.seen.layout.channels)
     return found
+
+
+def _is_labelled(found: Study, trainer: Any, raw: RawBatch) -> bool:
+    """Whether this could be a validation batch. One for a second loss, such as two views of a row, cannot."""
+    network, layout = found.network, found.seen.layout
+    splitter = Splitter(network, found.splitter.task, trainer)
+    try:
+        with closing(splitter), borrowed(network.model):
+            for rows in splitter.validation(raw):
+                output = network.select(network.callee(*rows.inputs.args, **rows.inputs.kwargs))
+                # Training labels may be soft, as with mixup.
+                if rows.target.shape != output.shape:
+                    layout.targets(rows.target, output)
+    except Exception:
+        return False
+    return True
 
 
 def _has_counts(reader: Reader) -> bool:

@@ -81,7 +81,9 @@ def fit(
         # Training differentiates through the network, and must leave no gradient on the user's weights.
         network = model if method == "free" else frozen_copy(model)
         train = _reader("training", data["training"], network)
-        val = _reader("validation", chosen_loaders(val_loader, checked.calibrate_on), network)
+        val = _reader(
+            "validation", chosen_loaders(val_loader, data["validation"], checked.calibrate_on), network
+        )
         # A LightningModule's batch hooks see it in eval mode.
         with borrowed(network):
             setup = FitSetup.study(network, val, checked, trainer_of(model), checked.code, train=train)

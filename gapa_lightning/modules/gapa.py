@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gapa_lightning.compat.lightning import save_hyperparameters
+from gapa_lightning.compat.switches import never_compiled
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.errors import GAPAError, check_positive
 from gapa_lightning.methods.gapa.model import GAPA
@@ -93,6 +94,7 @@ class GAPAModule(FrozenBackboneModule):
         """The backbone with its best calibration so far. It can be saved, and loaded with `gl.load`."""
         return self._calibrated
 
+    @never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> AnyPrediction:
         """The prediction for what the backbone takes."""
         return self.gapa(*args, **kwargs)
@@ -134,6 +136,7 @@ class GAPAModule(FrozenBackboneModule):
                 self._search.misses = 0
         return torch.optim.Adam(self._search.parameter_groups(), lr=self.learning_rate)
 
+    @never_compiled
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         assert self._search is not None and self._setup is not None
         parts = batch_losses(self._search, self._setup, RawBatch(batch, 0, batch_idx), self.global_step)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from gapa_lightning.compat.lightning import save_hyperparameters
+from gapa_lightning.compat.switches import never_compiled
 from gapa_lightning.core.prediction import AnyPrediction, Prediction
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.errors import GAPAError, check_choice, check_positive
@@ -85,6 +86,7 @@ class LaplaceModule(FrozenBackboneModule):
         save_hyperparameters(self, self.options)
         self._fitted: FittedLaplace | None = None
 
+    @never_compiled
     def forward(self, x: Tensor) -> AnyPrediction:
         """The prediction for a batch `(batch, ...)` of the network's input."""
         return self._calibrated(x)

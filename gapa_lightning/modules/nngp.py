@@ -7,6 +7,7 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
 from gapa_lightning.compat.lightning import callbacks_of, has_validation, trainer_of
+from gapa_lightning.compat.switches import never_compiled
 from gapa_lightning.compat.twins import EitherCallback
 from gapa_lightning.core.bounds import BoundsOption, plain_bounds
 from gapa_lightning.core.noise import LawName
@@ -126,6 +127,7 @@ class NNGPModule(PredictorModule):
         # Code is never stored.
         self.save_hyperparameters(ignore=["activation"] if callable(activation) else None)
 
+    @never_compiled
     def forward(self, x: Tensor) -> AnyPrediction:
         return self._calibrated(x)
 

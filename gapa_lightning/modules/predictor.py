@@ -1,21 +1,26 @@
 """The validation, test and predict loops of every module whose `forward` returns a prediction."""
 
 import copy
+import os
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
+from gapa_lightning.compat.lightning import class_only, parts_of_batch, trainer_of
+from gapa_lightning.compat.switches import never_compiled
 from gapa_lightning.compat.twins import EitherModule
 from gapa_lightning.core.prediction import AnyPrediction, Prediction
-from gapa_lightning.core.rows import Inputs, Rows
+from gapa_lightning.core.rows import Inputs
 from gapa_lightning.methods.pipeline import Calibrated
 from gapa_lightning.modules.scoreboard import Scoreboard, predict_all
 from gapa_lightning.observe.loading.reader import RawBatch
+from gapa_lightning.observe.loading.sources import FindRows
 from gapa_lightning.observe.steps.splitter import Splitter
 from gapa_lightning.observe.tracing.call import BoundCall
-from gapa_lightning.storage.files import StrPath
+from gapa_lightning.storage.files import StrPath, check_archive
 from gapa_lightning.storage.formats import stamp, upgraded
 
 
@@ -87,9 +92,22 @@ class PredictorModule(EitherModule):
             self._adopt(self._calibrated._opened(self._calibration_file))
         return keys
 
+    # Lightning reads a checkpoint without looking at its checksums.
+
+    @class_only
+    def load_from_checkpoint(cls: Any, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(checkpoint_path, str | os.PathLike):
+            check_archive(checkpoint_path)
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if path := getattr(trainer_of(self), "ckpt_path", None):
+            check_archive(path)
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD([self.anchor], lr=0)
 
+    @never_compiled
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         """A module that is fitted when training starts takes one empty step."""
         self.trainer.should_stop = True
@@ -100,17 +118,20 @@ class PredictorModule(EitherModule):
         """It goes by the batch's form."""
         return Splitter(BoundCall(self), None)
 
+    @never_compiled
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         # Nothing is fitted yet when Lightning runs its sanity check.
         if not self.trainer.sanity_checking:
             raw = RawBatch(batch, dataloader_idx, batch_idx)
-            self._score(self.trainer.val_dataloaders, raw, self._splitter.validation(raw))
+            self._score(self.trainer.val_dataloaders, raw, self._splitter.validation)
 
+    @never_compiled
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any] | None:
         raw = RawBatch(batch, dataloader_idx, batch_idx)
-        tested = self._score(self.trainer.test_dataloaders, raw, self._splitter.test(raw))
+        tested = self._score(self.trainer.test_dataloaders, raw, self._splitter.test)
         return tested and {"prediction": tested[0], "target": tested[1]}
 
+    @never_compiled
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Prediction:
         return self._predict(
             self._splitter.inputs(RawBatch(batch, dataloader_idx, batch_idx), predicting=True)
@@ -127,11 +148,13 @@ class PredictorModule(EitherModule):
         with torch.autocast(self.device.type, enabled=False):
             return predict_all(self, calls)
 
-    def _score(self, loaders: Any, raw: RawBatch, parts: list[Rows]) -> tuple[Prediction, Tensor] | None:
+    def _score(self, loaders: Any, raw: RawBatch, find: FindRows) -> tuple[Prediction, Tensor] | None:
         if raw.number == raw.loader == 0:
             # An interrupted run may have left sums behind.
             self._scoreboard = Scoreboard()
-        if not parts:
+        # The fit has read the loaders of a `CombinedLoader` one by one.
+        batches = [replace(raw, content=batch) for batch in parts_of_batch(self.trainer, raw.content)]
+        if not (parts := [rows for batch in batches for rows in find(batch)]):
             return None
         tested = self._predict([part.inputs for part in parts]), torch.cat([part.target for part in parts])
         self._scoreboard.update(loaders, raw.loader, raw.number, *tested)

@@ -4,12 +4,13 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.utilities import CombinedLoader
 
 from gapa_lightning.compat.lightning import is_dev_run, training_data, transferred, validation_data
 from gapa_lightning.compat.twins import is_a
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.errors import GAPAError, check_device
-from gapa_lightning.observe.loading.reader import Reader, as_loaders, chosen_loaders
+from gapa_lightning.observe.loading.reader import Reader, chosen_loaders
 
 # fast_dev_run's single batch may be too small to calibrate on.
 DEV_RUN_BATCHES = 16
@@ -31,7 +32,12 @@ def check_strategy(trainer: Trainer) -> None:
 
 
 def flattened(loaders: Any) -> list[Any]:
-    return loaders.flattened if is_a(loaders, "utilities.CombinedLoader") else as_loaders(loaders)
+    """The loaders that a Trainer finds in what it was given."""
+    return [] if loaders is None else CombinedLoader(_collection(loaders)).flattened
+
+
+def _collection(loaders: Any) -> Any:
+    return loaders.iterables if is_a(loaders, "utilities.CombinedLoader") else loaders
 
 
 def training_loaders(trainer: Trainer) -> list[Any]:
@@ -45,13 +51,8 @@ def training_reader(trainer: Trainer, stream_batches: int) -> Reader:
 
 
 def validation_reader(trainer: Trainer, calibrate_on: Any = None) -> Reader:
-    loaders = validation_data(trainer)
-    loaders = (
-        loaders.iterables
-        if is_a(loaders, "utilities.CombinedLoader") and calibrate_on is not None
-        else loaders
-    )
-    loaders = flattened(loaders) if calibrate_on is None else chosen_loaders(loaders, calibrate_on)
+    given = _collection(validation_data(trainer))
+    loaders = chosen_loaders(given, flattened(given), calibrate_on)
     return _reader("validation", trainer, loaders, trainer.limit_val_batches, None)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.storage.locations import Location, StrPath, inside, is_file, location, matching, parent
 
 
 def calibration_name(fingerprint: str, label: str = "") -> str:
@@ -16,19 +17,20 @@ def weights_name(fingerprint: str) -> str:
     return f"calibrated-{fingerprint[:12]}.ckpt"
 
 
-def near(checkpoint: Path) -> list[Path]:
+def near(checkpoint: StrPath) -> list[Location]:
     """A checkpoint's folder, and then those where the same run may have put its calibration."""
-    folder = checkpoint.absolute().parent
-    return [checkpoint.parent, folder.parent, folder / "checkpoints", folder.parent / "checkpoints"]
+    place = location(checkpoint)
+    folder = parent(place.absolute() if isinstance(place, Path) else place)
+    return [parent(place), parent(folder), *(inside(f, "checkpoints") for f in (folder, parent(folder)))]
 
 
-def find_calibration(folders: Sequence[Path], fingerprint: str, labels: Sequence[str]) -> Path | None:
+def find_calibration(folders: Sequence[Location], fingerprint: str, labels: Sequence[str]) -> Location | None:
     """The file of the first of the `labels` that has one."""
     for folder in folders:
-        for path in (folder / calibration_name(fingerprint, label) for label in labels):
-            if path.is_file():
+        for path in (inside(folder, calibration_name(fingerprint, label)) for label in labels):
+            if is_file(path):
                 return path
-        if others := sorted(path.name for path in folder.glob(calibration_name(fingerprint, "*"))):
+        if others := matching(folder, calibration_name(fingerprint, "*")):
             raise GAPAError(
                 f"These weights were calibrated by several callbacks, in {', '.join(others)}. Pass the same "
                 "callbacks in the same order, or name one of those files in gl.load."
@@ -36,10 +38,10 @@ def find_calibration(folders: Sequence[Path], fingerprint: str, labels: Sequence
     return None
 
 
-def not_found_error(folders: Sequence[Path], calibrated: str | None = None) -> GAPAError:
+def not_found_error(folders: Sequence[Location], calibrated: str | None = None) -> GAPAError:
     """`calibrated` is the checkpoint of a calibration for other weights, where one is known."""
-    own = [str(path) for folder in folders for path in folder.glob(weights_name("*"))]
-    if calibrated is not None or any(path for folder in folders for path in folder.glob("gapa-*.pt")):
+    own = [str(inside(folder, name)) for folder in folders for name in matching(folder, weights_name("*"))]
+    if calibrated is not None or any(matching(folder, "gapa-*.pt") for folder in folders):
         known = calibrated or (own[0] if len(set(own)) == 1 else None)
         advice = f"ckpt_path={known!r}" if known else "the one that fit named when it saved the calibration"
         return GAPAError(

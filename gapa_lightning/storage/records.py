@@ -54,6 +54,14 @@ class Record:
         """A copy whose tensors are on `device`."""
         return self._map(lambda tensor: tensor.to(device))
 
+    def _shared_on(self, device: torch.device | str) -> Self:
+        """`to`, done once for each device, for a record that never changes and that many others hold."""
+        copies, device = vars(self).setdefault("_copies", {}), torch.empty(0, device=device).device
+        if device not in copies:
+            with torch.inference_mode(False):
+                copies[device] = self.to(device)
+        return copies[device]
+
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
         """A copy with `change` applied to each of its tensors."""
 

@@ -137,6 +137,37 @@ def test_the_other_modules(device, kind, deterministic, monkeypatch):
     torch.testing.assert_close(written("out.csv", "std"), expected.std[:, 0].float(), rtol=2e-2, atol=0)
 
 
+def test_batches_that_leave_the_device_share_one_calibration(device):
+    net = mlp()
+    gapa = gl.fit(net, *loaders(net), noise="gaussian").to(device)
+    first, second = (gapa(X.to(device)).to("cpu") for _ in range(2))
+    assert first._conformal is second._conformal and first._conformal.scores.is_cpu
+
+
+class TakesLengths(torch.nn.Module):
+    """Like a model that packs its sequences, it needs their lengths on the CPU."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(outputs=1025)
+
+    def forward(self, x, lengths):
+        assert lengths.is_cpu
+        return self.net(x / lengths.to(x.device)[:, None])
+
+
+def test_a_variance_that_was_put_off_leaves_arguments_on_the_cpu(device):
+    net, x, lengths = TakesLengths(), torch.randn(400, 3), torch.randint(1, 4, (400,))
+    data = [[((x[rows], lengths[rows]), torch.arange(200))] for rows in (slice(200), slice(200, 400))]
+    gapa, x, lengths = gl.fit(net, *data), x[:4], lengths[:4]
+    assert gapa._fitted.posterior.plan.probes is not None
+    expected, before = gapa(x, lengths).variance, gapa(x, lengths)
+    there, after = (gapa.to(device)(x.to(device), lengths) for _ in range(2))
+    found = [before.variance, there.variance.cpu()]
+    gapa.cpu()
+    torch.testing.assert_close([*found, after.variance.cpu()], [expected] * 3, rtol=1e-3, atol=1e-6)
+
+
 class Recurrent(torch.nn.Module):
     def __init__(self):
         super().__init__()

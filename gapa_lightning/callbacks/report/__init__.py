@@ -18,6 +18,7 @@ from gapa_lightning.errors import GAPAError
 from gapa_lightning.modules.scoreboard import Scoreboard, without_repeats
 from gapa_lightning.modules.trainer_data import flattened, ranks_of
 from gapa_lightning.storage.files import StrPath, atomic_write
+from gapa_lightning.storage.locations import inside, location, parent
 
 
 class ReportWriter(EitherCallback):
@@ -57,7 +58,7 @@ class ReportWriter(EitherCallback):
 
     def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # Asking for the log folder takes all ranks.
-        self._target = Path(self._path or Path(trainer.log_dir or ".") / "report.html").expanduser()
+        self._target = location(self._path or inside(trainer.log_dir or ".", "report.html"))
         self._evidence, self._scoreboard = {}, Scoreboard()
 
     def on_test_batch_end(
@@ -94,7 +95,8 @@ class ReportWriter(EitherCallback):
         examples, values = sum(share.examples for share in shares), sum(share.values for share in shares)
         page = Page(*Evidence.merged(shares), scores, context, examples=examples, values=values)
         suffix = f"_{index}" if index else ""
-        path = self._target.with_stem(self._target.stem + suffix)
+        first = Path(self._target)
+        path = inside(parent(self._target), first.stem + suffix + first.suffix)
         with writing(path), atomic_write(path) as scratch:
             scratch.write_text(page.html(), encoding="utf-8")
         reason = next(finding.text for finding in page.findings if finding.grade == page.verdict.grade)

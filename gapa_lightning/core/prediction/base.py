@@ -107,7 +107,12 @@ class Prediction(Record, schema="prediction"):
     def to(self, device: torch.device | str) -> Self:
         """A copy whose tensors are on `device`."""
         values = {name: v for name, v in vars(self).items() if isinstance(v, Tensor | Record | Deferred)}
-        return self._with(**{name: later(lambda v: v.to(device), v) for name, v in values.items()})
+
+        def moved(value: Tensor | Record) -> Any:
+            # The records are parts of the calibration, which all batches share.
+            return value._shared_on(device) if isinstance(value, Record) else value.to(device)
+
+        return self._with(**{name: later(moved, value) for name, value in values.items()})
 
     def _own(self) -> dict[str, Any]:
         """The fields with a row for each example. Here and in `_with`, none is computed that was put off."""

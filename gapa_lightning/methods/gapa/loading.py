@@ -52,7 +52,7 @@ def load(path: StrPath, model: nn.Module, **code: Any) -> GAPA:
             raise
         content = {"state_dict": None}
     if "state_dict" in content:
-        gapa = _of_checkpoint(Path(path), content["state_dict"], model, UserCode(code))
+        gapa = _of_checkpoint(path, content["state_dict"], model, UserCode(code))
     else:
         gapa = restore(content, model, str(path), UserCode(code))
     for name in ("predict", "output"):
@@ -60,7 +60,7 @@ def load(path: StrPath, model: nn.Module, **code: Any) -> GAPA:
     return gapa
 
 
-def _of_checkpoint(path: Path, state: dict[str, Any] | None, model: nn.Module, code: UserCode) -> GAPA:
+def _of_checkpoint(path: StrPath, state: dict[str, Any] | None, model: nn.Module, code: UserCode) -> GAPA:
     extra = (state or {}).get("_extra_state")
     if state is not None and kind_of(extra) == "gapa":
         state = {key.removeprefix("backbone."): value for key, value in state.items()}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from gapa_lightning.compat.lightning import follow_parameters, transferred_alone
+from gapa_lightning.compat.switches import never_compiled
 from gapa_lightning.compat.torch import MoveHooks, module_names
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.prediction import AnyPrediction, Prediction
@@ -64,6 +65,7 @@ class GAPA(MoveHooks, Calibrated):
         self._note_weights()
         self._study_model()
 
+    @never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> AnyPrediction:
         """Predict a batch, given as the model's own arguments. With `predict=`, it takes the whole batch.
 
@@ -79,17 +81,20 @@ class GAPA(MoveHooks, Calibrated):
         # The model may write into its inputs, and the user may once it has returned.
         kept = inputs.map(torch.clone)
         prediction = self._predict(inputs, pooled=True)
-        device = prediction.mean.device
-
-        def variance() -> Tensor:
-            # The model may have been moved or cast since.
-            self._check_weights()
-            moved = kept.map(lambda tensor: tensor.to(device_of(self.model), copy=True))
-            return self._predict(self._conversion(moved), pooled=False).variance.to(device)
-
+        origin, device = device_of(self.model), prediction.mean.device
         # Probabilities need only the mean over the classes. Each logit's variance costs many passes.
-        deferred = Deferred(variance)
+        deferred = Deferred(lambda: self._variance(kept, origin).to(device))
         return prediction._with(variance=deferred, epistemic=deferred)
+
+    def _variance(self, inputs: Inputs, origin: torch.device) -> Tensor:
+        """Of each logit, for a call made while the model was on `origin`. It may have been moved or cast."""
+        self._check_weights()
+        device = device_of(self.model)
+        if origin.type == "cpu" and device != origin:
+            # Nothing tells which of these inputs must stay on the CPU, as a packed sequence's lengths must.
+            return GAPA(frozen_copy(self.model).cpu(), self._fitted, self._code)._variance(inputs, origin)
+        moved = inputs.map(lambda t: t.to(device if t.device == origin else t.device, copy=True))
+        return self._predict(self._conversion(moved), pooled=False).variance
 
     def predict(self, loader: Any) -> AnyPrediction:
         """Predict every row of a loader, in this process.

@@ -12,6 +12,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 from tqdm.auto import tqdm
 
+from gapa_lightning.compat.torch import pytree
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.rows import Rows
 from gapa_lightning.errors import GAPAError
@@ -43,18 +44,17 @@ def real_rows(loader: Any, batch_idx: int, rows: int) -> int:
 
 
 def as_loaders(loaders: Any) -> list[Any]:
-    """One loader or a collection of DataLoaders, as a list. A list of batches is one loader."""
+    """One loader or any nested collection of DataLoaders, as a list. A list of batches is one loader."""
     if loaders is None:
         return []
-    items = list(loaders.values()) if isinstance(loaders, Mapping) else loaders
-    if isinstance(items, list | tuple) and all(isinstance(item, DataLoader) for item in items):
-        return list(items)
-    return [loaders]
+    leaves = pytree.tree_leaves(dict(loaders) if isinstance(loaders, Mapping) else loaders)
+    return leaves if all(isinstance(leaf, DataLoader) for leaf in leaves) else [loaders]
 
 
-def chosen_loaders(loaders: Any, choice: int | str | Sequence[int | str] | None) -> list[Any]:
-    """`as_loaders`, with None for each that `choice` does not name by its index or its key."""
-    found = as_loaders(loaders)
+def chosen_loaders(
+    loaders: Any, found: list[Any], choice: int | str | Sequence[int | str] | None
+) -> list[Any]:
+    """The loaders `found` in `loaders`, with None for each that `choice` does not name by index or key."""
     if choice is None or not found:
         return found
     keys = list(loaders) if isinstance(loaders, Mapping) and len(loaders) == len(found) else []
@@ -156,6 +156,21 @@ class Reader:
         reader.sources = [source.first(count * self.ranks.size) for source in self.sources]
         reader.is_whole = all(source.size is not None and source.size <= count for source in self.sources)
         return reader
+
+    def keep_usable(self, is_usable: Callable[[RawBatch], bool]) -> list[int]:
+        """Leave out each loader whose first batch is not usable, unless none's is. Returns their indices."""
+        if len(self.sources) < 2:
+            return []
+
+        def unusable() -> list[int]:
+            firsts = (raw for source in self.sources for raw in itertools.islice(source.raw(), 1))
+            return [raw.loader for raw in firsts if not is_usable(self._transferred(raw))]
+
+        left_out = self.ranks.from_first(unusable)
+        if len(left_out) == len(self.sources):
+            return []
+        self.sources = [source for source in self.sources if source.index not in left_out]
+        return left_out
 
     def first_batches(self) -> list[RawBatch]:
         """A few batches to study a model on. They are read once, and each call gets its own copies."""

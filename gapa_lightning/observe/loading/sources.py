@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils import data
 from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
+from gapa_lightning.compat.lightning import own_sampler
 from gapa_lightning.core.containers import map_tensors, tensors_in
 from gapa_lightning.core.ranks import Ranks, digest
 from gapa_lightning.core.rows import LOADER_STRIDE, Rows
@@ -134,10 +135,12 @@ def _order(loader: DataLoader, ranks: Ranks) -> tuple[Sequence[Any], Sequence[in
         groups = ranks.gather(lambda: [tuple(group) for group in batcher])
         distinct = sorted(set(itertools.chain(*groups)))
         return list(itertools.chain(*distinct)), [0, *itertools.accumulate(map(len, distinct))][:-1]
-    sampler: Any = batcher.sampler
+    sampler = own_sampler(batcher.sampler)
     if type(sampler) in (SequentialSampler, RandomSampler):
         order = range(len(sampler.data_source))
-    elif type(sampler) in (DistributedSampler, data.WeightedRandomSampler):
+    elif type(sampler) is data.WeightedRandomSampler:
+        order = sampler.weights.nonzero()[:, 0].tolist()
+    elif type(sampler) is DistributedSampler:
         order = range(len(loader.dataset))  # type: ignore[arg-type]
     else:
         shares = ranks.gather(lambda: [i.item() if isinstance(i, Tensor) else i for i in sampler])

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gapa_lightning.compat.lightning import parts_of_batch
 from gapa_lightning.core.containers import tensors_in
 from gapa_lightning.core.ranks import Ranks, digest
 from gapa_lightning.core.rows import Inputs, Rows
@@ -116,9 +117,12 @@ class Splitter:
     def test(self, raw: RawBatch, watched: Recording | None = None) -> list[Rows]:
         """`watched` is the user's own `test_step` on this batch."""
         follows = self.call.targets_from != "form"
+        batches = [raw.content] if watched is None else parts_of_batch(self.trainer, raw.content)
         if watched is None and follows and has_step(self.live, "test_step"):
             watched = self.runner.run("test_step", raw)
-        if watched is not None and follows:
+        seen = [call.inputs for call in self._made(watched)] if watched is not None else []
+        # The form of a combined batch names no call that a step could have passed by.
+        if watched is not None and follows and (seen or batches[0] is raw.content):
             try:
                 found = self.followed(watched)
             except Doubt:
@@ -128,10 +132,11 @@ class Splitter:
                 self._test_has_loss |= bool(found)
                 if self._test_has_loss:
                     return found
-        seen = [call.inputs for call in self._made(watched)] if watched is not None else []
+        parts = [replace(raw, content=batch) for batch in batches]
         if not follows or self.call.plain:
-            return self._by_form(raw, seen if len(seen) == 1 else None)
-        return self._validation(raw)
+            inputs = seen if len(seen) == len(parts) == 1 else None
+            return [rows for part in parts for rows in self._by_form(part, inputs)]
+        return [rows for part in parts for rows in self._validation(part)]
 
     def _by_form(self, raw: RawBatch, inputs: list[Inputs] | None = None) -> list[Rows]:
         if inputs is None and self.call.inputs_from in ("call", "first"):
