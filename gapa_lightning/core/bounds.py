@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,6 +16,10 @@ BoundsOption = tuple[End, End] | None
 
 # A bound is inferred from at least this many targets, some of them within a share of their spread from it.
 LEAST_ROWS, LEAST_CLOSE, CLOSE = 50, 5, 0.5
+# With `LEAST_CLOSE` targets and this share of them exactly on it, as with zero sales, it holds for every row.
+POINT_MASS = 0.01
+# Any other gives way to a prediction this share of the RMSE beyond it, and beyond all validation predictions.
+CLEARLY = 0.25
 
 
 class Bounds(Record, schema="bounds"):
@@ -23,6 +28,16 @@ class Bounds(Record, schema="bounds"):
     low: Tensor
     high: Tensor
     inferred: bool
+    # The ends hold for the predictions between these two. None stands for all predictions.
+    floor: Tensor | None = None
+    ceiling: Tensor | None = None
+
+    def at(self, mean: Tensor) -> "Bounds":
+        """For these predictions: without an end that a prediction lies clearly beyond."""
+        if self.floor is None or self.ceiling is None:
+            return self
+        low = self.low.where(mean >= self.floor, -math.inf)
+        return Bounds(low, self.high.where(mean <= self.ceiling, math.inf), self.inferred)
 
     @property
     def ends(self) -> tuple[Tensor, Tensor]:
@@ -38,8 +53,8 @@ class Bounds(Record, schema="bounds"):
     def beyond(self, y: Tensor) -> Tensor:
         return (y < self.ends[0]) | (y > self.ends[1])
 
-    def warn_beyond(self, y: Tensor) -> None:
-        if self.beyond(y).any():
+    def warn_beyond(self, y: Tensor, mean: Tensor) -> None:
+        if self.at(mean).beyond(y).any():
             origin = "were inferred from the data" if self.inferred else "were given"
             warnings.warn(
                 f"Some targets lie outside the bounds that {origin}, {self}. They are scored as if there "
@@ -124,6 +139,21 @@ def settled_bounds(start: Bounds | None, target: Tensor, extent: Tensor) -> Boun
         has_low, has_high = start.low.isfinite(), start.high.isfinite()
     low, high = torch.where(has_low & positive, 0, -math.inf), torch.where(has_high & shares, 1, math.inf)
     return Bounds(low.double(), high.double(), True) if low.isfinite().any() else None
+
+
+def yielding(bounds: Bounds, target: Tensor, output: Tensor) -> Bounds:
+    """Inferred `bounds`, with the predictions that they hold for. Tensors are `(rows, channels)`."""
+    margin = CLEARLY * (target - output).square().nanmean(0).sqrt()
+    least = (POINT_MASS * (~target.isnan()).sum(0)).clamp_min(LEAST_CLOSE)
+    floor = (output.amin(0).minimum(bounds.low) - margin).masked_fill(
+        (target == bounds.low).sum(0) >= least, -math.inf
+    )
+    ceiling = (output.amax(0).maximum(bounds.high) + margin).masked_fill(
+        (target == bounds.high).sum(0) >= least, math.inf
+    )
+    if floor.isinf().all() and ceiling.isinf().all():
+        return bounds
+    return replace(bounds, floor=floor, ceiling=ceiling)
 
 
 def extent_of(*targets: Tensor) -> Tensor:

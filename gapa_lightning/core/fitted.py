@@ -12,6 +12,7 @@ from gapa_lightning.core.bounds import Bounds
 from gapa_lightning.core.conformal import ClassScores, Conformal
 from gapa_lightning.core.copula import Copula
 from gapa_lightning.core.familiarity import Familiarity
+from gapa_lightning.core.missing import Missing
 from gapa_lightning.core.noise.law import NoiseLaw
 from gapa_lightning.storage.records import Record
 
@@ -57,6 +58,10 @@ class Calibration(Record, schema="calibration"):
     class_scores: ClassScores | None = None
     # Where `familiarity` is of positions: that of the examples' mean distances.
     examples: Familiarity | None = None
+    # A regression's.
+    missing: Missing | None = None
+    # The option as it was given, which a repair keeps.
+    class_offsets: bool | None = None
 
     @property
     def weights(self) -> Tensor:

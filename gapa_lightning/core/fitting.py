@@ -52,8 +52,10 @@ def fit_calibration(
     if not task.correlated or not (layout.positional or layout.channels > 1):
         return fitted
     if not layout.positional:
-        parts = {name: getattr(screened, name).reshape(-1, *shape) for name in ("output", "target", "raw")}
-        examples = replace(screened, **parts)
+        # Conformal scores see the reserved rows as they are, wild targets and all.
+        seen = replace(rows, target=screened.target.where(~rows.reserved[:, None], rows.target))
+        parts = {name: getattr(seen, name).reshape(-1, *shape) for name in ("output", "target", "raw")}
+        examples = replace(seen, **parts)
     if examples is None:
         return replace(fitted, copula=Copula([]))
     return replace(

@@ -25,6 +25,7 @@ class ValidationRows:
         log_counts: For very many classes, `output` holds the true class's logit and then those of bins,
             and `target` is 0. These are the logs of the bins' sizes, shaped like `output`.
         classes: The true classes then, `(rows, 1)`.
+        hashes: By which each row's example is recognised in the training data, `(rows, 1)`.
     """
 
     output: Tensor
@@ -38,6 +39,7 @@ class ValidationRows:
     example_distance: Tensor | None = None
     log_counts: Tensor | None = None
     classes: Tensor | None = None
+    hashes: Tensor | None = None
 
     def __getitem__(self, rows: Tensor | slice) -> "ValidationRows":
         parts = {name: part for name, part in vars(self).items() if part is not None and name != "own_noise"}

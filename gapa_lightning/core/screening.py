@@ -1,4 +1,4 @@
-"""Regression targets that are probably no measurements: a few wild ones, or one far value that repeats."""
+"""A few wild regression targets, which are probably no measurements."""
 
 import math
 import warnings
@@ -15,8 +15,6 @@ from gapa_lightning.errors import GAPAWarning
 WILD_SHARE, WILD_COUNT = 0.02, 3
 # They lie this many times as far from the prediction, and from the median target, as any other does.
 ERROR_GAP, TARGET_GAP = 8, 4
-# A repeated value is far if it lies this many times the others' range outside it.
-LEAST_REPEATS, REPEAT_GAP = 3, 2
 
 
 def wild_targets(rows: ValidationRows) -> Tensor:
@@ -34,8 +32,6 @@ def wild_targets(rows: ValidationRows) -> Tensor:
 
 def without_wild(rows: ValidationRows, *, warn: bool) -> ValidationRows:
     wild = wild_targets(rows)
-    if warn:
-        _warn_of_repeats(rows, wild)
     if not wild.any():
         return rows
     if warn:
@@ -52,25 +48,3 @@ def without_wild(rows: ValidationRows, *, warn: bool) -> ValidationRows:
         )
     floats = rows.target if rows.target.is_floating_point() else rows.target.double()
     return replace(rows, target=floats.masked_fill(wild, math.nan))
-
-
-def _warn_of_repeats(rows: ValidationRows, wild: Tensor) -> None:
-    target = rows.target.double().masked_fill(wild, math.nan)
-    for values, output in ((-target, -rows.output), (target, rows.output)):
-        end = values.nan_to_num(-math.inf).amax(0)
-        there = values == end
-        others = values.masked_fill(there, math.nan)
-        nearest, farthest = others.nan_to_num(-math.inf).amax(0), others.nan_to_num(math.inf).amin(0)
-        # A model that predicts the value has learned it as a real one.
-        missed = (end - output).masked_fill(~there, math.nan).nanmean(0) > (end - nearest) / 10
-        far = (end - nearest > REPEAT_GAP * (nearest - farthest)) & (nearest > farthest) & missed
-        if (far := far & (there.sum(0) >= LEAST_REPEATS)).any():
-            channel = int(far.nonzero()[0])
-            warnings.warn(
-                f"The validation targets hold {target[there[:, channel], channel][0]:g} in "
-                f"{int(there[:, channel].sum())} of {len(target)} rows, far from all their other values. "
-                "It was taken for a real target, which widens the error bars. For a missing one, use NaN.",
-                GAPAWarning,
-                stacklevel=2,
-            )
-            return

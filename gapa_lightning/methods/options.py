@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from gapa_lightning.core.bounds import BoundsOption, plain_bounds
+from gapa_lightning.core.missing import plain_missing
 from gapa_lightning.core.noise import LAWS, LawName
 from gapa_lightning.core.tasks import TASKS
 from gapa_lightning.core.tasks.base import Request
@@ -27,8 +28,11 @@ class CalibrationOptions:
         bounds: `(low, high)` for regression targets, in the output's units. An end is a number, None, or a
             list with a value for each output. By default learned noise infers a lower bound of 0, or the
             range 0 to 1, where the data shows one. `(None, None)` turns that off.
-        class_offsets: Also fit an offset for each class, as a network trained with class weights needs. The
-            most probable class may then differ from the network's.
+        class_offsets: Whether each class gets an offset, as a network trained with class weights needs. By
+            default if the validation rows ask for it. The most probable class may then differ from the
+            network's.
+        missing: The regression targets that stand for no label, beside NaN. By default conventional markers,
+            such as -999 or 1e30, that lie far outside the others. `[]` keeps every value.
         task: "regression", "classification" (one class out of several) or "binary" (one logit for each
             yes-or-no label). Inferred from the loss or the targets by default.
         unpack: A function `batch -> (inputs, target)`. The inputs are a tensor, a tuple of the model's
@@ -43,7 +47,8 @@ class CalibrationOptions:
 
     noise: LawName = "learned"
     bounds: BoundsOption = None
-    class_offsets: bool = False
+    class_offsets: bool | None = None
+    missing: list[float] | None = None
     task: str | None = None
     unpack: Callable[[Any], Any] | None = None
     target: Callable[[Any], Any] | None = None
@@ -52,7 +57,7 @@ class CalibrationOptions:
 
     @property
     def request(self) -> Request:
-        return Request(self.noise, self.bounds, self.class_offsets)
+        return Request(self.noise, self.bounds, self.class_offsets, self.missing)
 
     @property
     def robust(self) -> bool:
@@ -77,6 +82,7 @@ class CalibrationOptions:
     def __post_init__(self) -> None:
         check_choice("noise", self.noise, list(LAWS))
         object.__setattr__(self, "bounds", plain_bounds(self.bounds))
+        object.__setattr__(self, "missing", plain_missing(self.missing))
         check_choice("task", self.task, (*TASKS, None))
         for name, example in FUNCTIONS.items():
             if getattr(self, name, None) is not None and name not in self.code:

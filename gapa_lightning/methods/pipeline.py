@@ -10,16 +10,14 @@ from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
-from torch import Tensor
 
-from gapa_lightning.compat.lightning import transferred_alone
+from gapa_lightning.compat.lightning import rank_zero_info, transferred_alone
 from gapa_lightning.core.bounds import extent_of
-from gapa_lightning.core.checks import check_result
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.fitting import fit_calibration
+from gapa_lightning.core.missing import plain_missing
 from gapa_lightning.core.noise import LAWS
 from gapa_lightning.core.noise.law import GAUSSIAN
-from gapa_lightning.core.overlap import check_overlap
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.rows import Rows
 from gapa_lightning.core.tasks.base import Request
@@ -35,27 +33,25 @@ from gapa_lightning.storage.files import StrPath, read_torch_file, write_torch_f
 from gapa_lightning.storage.formats import stamp, upgraded
 
 
-def check_validation(method: Method, found: Validation, trained_on: Tensor | None, reading: str) -> None:
-    """Say how the model was read and how it scores. `trained_on` holds the training rows' hashes."""
-    check_result(method.layout.task, found.rows, reading)
-    if trained_on is not None:
-        check_overlap(trained_on, found.hashes)
-
-
 def calibrate(method: Method, found: Validation, request: Request) -> Calibration:
+    for note in found.notes * (not request.quiet):
+        rank_zero_info(f"GAPA: {note}")
     # Given bounds need only hold for the rows that the law is fitted to.
     given = request.bounds is not None or request.earlier is not None
     extents = [] if given else [extent for extent in (method.extent, found.extent) if extent is not None]
     request = replace(request, extent=extent_of(*extents) if extents else None)
     calibration = fit_calibration(method.layout, found.rows, request, method.spread, found.examples)
-    return calibration.to(method.device)
+    return replace(calibration, missing=found.missing).to(method.device)
 
 
 def repair_request(earlier: Calibration) -> Request:
     """The options that `earlier` was fitted with. A law that is no longer fitted is named as its option."""
     law = earlier.noise or GAUSSIAN
     noise = next((option for option, kind in LAWS.items() if type(law) is kind), law.name)
-    return Request(noise, class_offsets=earlier.offsets is not None, earlier=earlier)
+    # Offsets that were fitted go on, and need whole logits.
+    offsets = True if earlier.offsets is not None else earlier.class_offsets
+    missing = None if earlier.missing is None else earlier.missing.given
+    return Request(noise, class_offsets=offsets, missing=missing, earlier=earlier)
 
 
 def read_alone(network: BoundCall, task: str, loader: Any) -> Reader:
@@ -81,7 +77,9 @@ class Calibrated(ABC):
     # Its files' entry in `VERSIONS`.
     _format: ClassVar[str]
 
-    def recalibrate(self, loader: Any, *, class_offsets: bool | None = None) -> Self:
+    def recalibrate(
+        self, loader: Any, *, class_offsets: bool | None = None, missing: list[float] | None = None
+    ) -> Self:
         """Repair the error bars after drift, from newly labelled rows alone, in this process.
 
         What was learnt from the training data stays, as does `novelty`. The noise law starts from the old
@@ -93,6 +91,7 @@ class Calibrated(ABC):
                 rows serve, and 10 are the least.
             class_offsets: Whether to fit an offset for each class, as when their rates have changed. By
                 default as in the first fit.
+            missing: The regression targets that stand for no label. By default as in the first fit.
 
         Returns:
             A new object of this class around the same model. This one is unchanged.
@@ -113,14 +112,14 @@ class Calibrated(ABC):
             method, request = self._method(), self._request()
             if class_offsets is not None:
                 request = replace(request, class_offsets=class_offsets)
+            if missing is not None:
+                request = replace(request, missing=plain_missing(missing))
             # A law that goes on from its own kind keeps its steps.
             law = request.earlier and request.earlier.noise
             steps = law.steps > 0 if isinstance(law, LAWS[request.noise]) else None
             with method.running():
                 rows = self._rows(loader)
-            found = read_validation(method, rows, Ranks(), steps=steps, offsets=request.class_offsets)
-            if method.hashes is not None:
-                check_overlap(method.hashes.cpu(), found.hashes, repair=False)
+            found = read_validation(method, rows, Ranks(), request, steps=steps)
             return self._with(calibrate(method, found, request))
 
     def save(self, path: StrPath) -> None:

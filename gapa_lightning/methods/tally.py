@@ -1,10 +1,13 @@
 """What is noted of every labelled example, however many there are: its hash, and the targets' extent."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from gapa_lightning.core.bounds import extent_of
 from gapa_lightning.core.layout import OutputLayout
+from gapa_lightning.core.missing import may_be_missing
 from gapa_lightning.core.overlap import KEPT_HASHES, row_hashes, smallest
 from gapa_lightning.methods.method import labelled_rows
 
@@ -14,11 +17,21 @@ HASHED_VALUES = 6
 PENDING_VALUES = 2**18
 
 
-class Tally:
-    """One rank's. Training and validation rows are hashed alike, so that shared ones are found."""
+def identifying(layout: OutputLayout, target: Tensor, marks: Tensor, unpadded: Tensor | None) -> Tensor:
+    """What is hashed of each example, `(batch, width)`. `marks` and `unpadded` are as in `Measured`."""
+    if unpadded is not None:
+        marks = marks.where(unpadded[..., None], 0)
+    marks = marks.flatten(1, -2).sum(1) if marks.ndim > 2 else marks
+    if layout.task.has_classes or layout.positional:
+        return marks
+    return torch.cat([marks, layout.arrange(target)[:, 0, :HASHED_VALUES].to(marks)], 1)
 
-    def __init__(self, layout: OutputLayout) -> None:
-        self.layout = layout
+
+class Tally:
+    """One rank's. The extent leaves out what may be a marker, given the option `missing`."""
+
+    def __init__(self, layout: OutputLayout, missing: list[float] | None = None) -> None:
+        self.layout, self.missing = layout, missing
         self.hashes: list[Tensor] = []
         self.extents: list[Tensor] = []
         self._marks: list[Tensor] = []
@@ -28,21 +41,22 @@ class Tally:
     def add(
         self, target: Tensor, marks: Tensor, unpadded: Tensor | None = None, kept: Tensor | None = None
     ) -> None:
-        """`marks` and `unpadded` are as in `Measured`. Only the examples that are `kept` are hashed."""
-        layout = self.layout
-        if unpadded is not None:
-            marks = marks.where(unpadded[..., None], 0)
-        marks = marks.flatten(1, -2).sum(1) if marks.ndim > 2 else marks
-        if not layout.task.has_classes:
-            target = layout.arrange(target)
-            if layout.positional:
-                self._targets.append(target[labelled_rows(layout, target, unpadded)])
-            else:
-                marks = torch.cat([marks, target[:, 0, :HASHED_VALUES].to(marks)], 1)
-                self._targets.append(target[:, 0].clone())
-            self._pending += target.numel()
+        """Only the examples that are `kept` are hashed."""
+        marks = identifying(self.layout, target, marks, unpadded)
+        self.add_targets(target, unpadded)
         self._marks.append(marks.clone() if kept is None else marks[kept])
         self._pending += marks.numel()
+        if self._pending > PENDING_VALUES:
+            self.reduced()
+
+    def add_targets(self, target: Tensor, unpadded: Tensor | None) -> None:
+        layout = self.layout
+        if layout.task.has_classes:
+            return
+        target = layout.arrange(target)
+        known = target[labelled_rows(layout, target, unpadded)] if layout.positional else target[:, 0].clone()
+        self._targets.append(known)
+        self._pending += target.numel()
         if self._pending > PENDING_VALUES:
             self.reduced()
 
@@ -53,7 +67,9 @@ class Tally:
         if sum(map(len, self.hashes)) > 2 * KEPT_HASHES:
             self.hashes = [smallest(self.hashes)]
         if self._targets:
-            self.extents = [extent_of(torch.cat(self._targets), *self.extents)]
+            targets = torch.cat(self._targets).cpu().double()
+            targets = targets.masked_fill(may_be_missing(targets, self.missing), math.nan)
+            self.extents = [extent_of(targets, *self.extents)]
         self._marks, self._targets, self._pending = [], [], 0
         return self
 
@@ -62,4 +78,6 @@ class Tally:
         """The smallest hashes and the extent over all ranks."""
         hashes = [part for share in shares for part in share.reduced().hashes]
         extents = [extent for share in shares for extent in share.extents]
-        return smallest(hashes), extent_of(*extents) if extents else None
+        return smallest([torch.zeros(0, dtype=torch.long, device="cpu"), *hashes]), extent_of(
+            *extents
+        ) if extents else None

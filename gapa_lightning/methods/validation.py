@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gapa_lightning.core.binning import MANY_CLASSES, binned
+from gapa_lightning.core.bounds import extent_of
 from gapa_lightning.core.layout import OutputLayout
 from gapa_lightning.core.measured import ValidationRows
+from gapa_lightning.core.missing import Missing, find_missing
+from gapa_lightning.core.overlap import JUDGED_ROWS, judged_values, new_places, row_hashes
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.rows import Rows
-from gapa_lightning.core.sampling import NamedSample, sample_keys
+from gapa_lightning.core.sampling import NamedSample, Sample, sample_keys
+from gapa_lightning.core.tasks.base import Request
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.method import Measured, Method, labelled_rows
-from gapa_lightning.methods.tally import Tally
+from gapa_lightning.methods.tally import Tally, identifying
 from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS, check_rows, checked_targets
 
 # Bounds on the samples, in rows and in values, which keep memory independent of the size of the data.
@@ -30,33 +34,42 @@ CARRIED = sorted({f.name for f in fields(Rows)} & {f.name for f in fields(Valida
 
 @dataclass(frozen=True)
 class Validation:
-    """A bounded sample of all ranks' labelled outputs, and the `Tally` of them all.
+    """A bounded sample of all ranks' labelled outputs, and the extent of all their targets.
 
     Attributes:
         examples: As `fit_calibration` takes them.
+        missing: The targets that a regression takes for no label.
+        notes: What was left out, in words.
     """
 
     rows: ValidationRows
     examples: ValidationRows | None
-    hashes: Tensor
     extent: Tensor | None
+    missing: Missing | None = None
+    notes: list[str] = field(default_factory=list)
 
 
 def read_validation(
-    method: Method, batches: Iterable[Rows], ranks: Ranks, *, steps: bool | None = None, offsets: bool = False
+    method: Method,
+    batches: Iterable[Rows],
+    ranks: Ranks,
+    request: Request,
+    *,
+    steps: bool | None = None,
+    least: int = MIN_VALIDATION_ROWS,
 ) -> Validation:
-    """Measure this rank's batches, and gather what the ranks found.
+    """Measure this rank's batches, and gather what the ranks found, without markers or training rows.
 
     Args:
         steps: Whether positions are steps. By default they are if every example has the same ones.
-        offsets: Whether classes get offsets, for which their logits cannot be binned.
+        least: How many rows must remain.
     """
     layout = method.layout
     # The scores of a method that regresses on one-hot targets are no logits, so bins would not fit them.
     binning = layout.task.exclusive and layout.channels > MANY_CLASSES and method.own_noise is None
 
     def collect() -> _Collected:
-        collected = _Collected(layout, binning and not offsets)
+        collected = _Collected(layout, binning and not request.class_offsets, request.missing)
         with method.running():
             for batch in batches:
                 collected.add(batch, method.measure(batch.inputs))
@@ -65,7 +78,7 @@ def read_validation(
 
     shares = ranks.gather(collect)
     columns = NamedSample.columns([share.rows for share in shares if share.rows is not None])
-    check_rows(len(columns.get("raw", ())), MIN_VALIDATION_ROWS, "validation")
+    check_rows(len(columns.get("raw", ())), least, "validation")
     if not all(columns[name].isfinite().all() for name in ("raw", "distance") if name in columns):
         raise GAPAError(
             "The model's gradients or activations hold NaN or infinity on the validation data. Look for a "
@@ -81,7 +94,39 @@ def read_validation(
         steps = steps and 0 < int(columns["position"].max()) < MOST_STEPS
     rows = replace(_as_rows(columns), own_noise=method.own_noise)
     rows = rows if steps else replace(rows, position=None)
-    return Validation(rows, examples, *Tally.merged([share.tally for share in shares]))
+    found = Validation(rows, examples, Tally.merged([share.tally for share in shares])[1])
+    if not layout.task.has_classes:
+        found = _without_markers(found, method, request)
+        check_rows(len(found.rows.place), least, "validation")
+    if method.hashes is None:
+        return found
+    (values,) = Sample.merged([share.values for share in shares])
+    return _only(found, new_places(layout.task, found.rows, method.hashes.cpu(), values, least))
+
+
+def _without_markers(found: Validation, method: Method, request: Request) -> Validation:
+    earlier, examples = None if request.earlier is None else request.earlier.missing, found.examples
+    ends = None if earlier is None else torch.stack([earlier.low.flatten(), earlier.high.flatten()])
+    known = None if ends is None else extent_of(ends)
+    missing, notes = find_missing(found.rows.target, request.missing, "validation", known)
+    rows = replace(found.rows, target=missing.blanked(found.rows.target))
+    missing = missing.reshaped(method.layout.channel_shape)
+    examples = examples and replace(examples, target=missing.blanked(examples.target))
+    return Validation(rows[~rows.target.isnan().all(1)], examples, found.extent, missing, notes)
+
+
+def _only(found: Validation, places: Tensor | None) -> Validation:
+    if places is None:
+        return found
+    rows, examples = found.rows, found.examples
+    note = (
+        "some validation rows are also training rows, and have smaller errors. The error bars come from "
+        f"{len(places)} new rows out of {len(rows.place.unique())}."
+    )
+    examples = examples and examples[torch.isin(examples.place, places)]
+    return replace(
+        found, rows=rows[torch.isin(rows.place, places)], examples=examples, notes=[*found.notes, note]
+    )
 
 
 def _as_rows(columns: dict[str, Any]) -> ValidationRows:
@@ -91,8 +136,9 @@ def _as_rows(columns: dict[str, Any]) -> ValidationRows:
 class _Collected:
     """One rank's sample of rows and, for a regression along positions, of whole examples."""
 
-    def __init__(self, layout: OutputLayout, binning: bool) -> None:
-        self.layout, self.binning, self.tally, self.padded = layout, binning, Tally(layout), False
+    def __init__(self, layout: OutputLayout, binning: bool, missing: list[float] | None) -> None:
+        self.layout, self.binning, self.tally, self.padded = layout, binning, Tally(layout, missing), False
+        self.values = Sample(JUDGED_ROWS)
         self.shapes: set[tuple[int, ...]] = set()
         self.rows: NamedSample | None = None
         self.examples: NamedSample | None = None
@@ -103,9 +149,12 @@ class _Collected:
         output = output.to(torch.promote_types(output.dtype, torch.float32))
         entries = {"output": output, "target": target, "raw": measured.measurement.raw}
         labelled = labelled_rows(layout, layout.arrange(target), measured.unpadded)
-        self.tally.add(target, measured.marks, measured.unpadded, labelled.any(1))
+        self.tally.add_targets(target, measured.unpadded)
+        self.values.add(sample_keys(batch.place, 1, labelled.any(1)), judged_values(batch))
         context = self._context(batch, measured)
         columns = {name: layout.arrange(part) for name, part in entries.items()} | context
+        hashes = row_hashes(identifying(layout, target, measured.marks, measured.unpadded))
+        columns["hashes"] = hashes.to(output.device)[:, None, None]
         if measured.measurement.unpadded is not None:
             columns["example_distance"] = measured.measurement.unpadded.nanmean(1)[:, None, None]
         self._add_rows(_binned(columns) if self.binning else columns, labelled, batch.place)

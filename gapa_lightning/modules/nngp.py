@@ -10,6 +10,7 @@ from gapa_lightning.compat.lightning import callbacks_of, has_validation, traine
 from gapa_lightning.compat.switches import never_compiled
 from gapa_lightning.compat.twins import EitherCallback
 from gapa_lightning.core.bounds import BoundsOption, plain_bounds
+from gapa_lightning.core.missing import plain_missing
 from gapa_lightning.core.noise import LawName
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.errors import GAPAError
@@ -50,7 +51,8 @@ class NNGPModule(PredictorModule):
         noise: With validation data, "learned" fits the size and shape of a regression's residuals.
             "gaussian" keeps the GP's own distribution.
         bounds: `(low, high)` for regression targets, as in `gl.fit`. It needs validation data.
-        class_offsets: Also fit an offset for each class on the validation data, as in `gl.fit`.
+        class_offsets: Whether each class gets an offset, as in `gl.fit`. It needs validation data.
+        missing: The regression targets that stand for no label, as in `gl.fit`.
         scaling: Standardise the "columns" of the inputs, each of their "rows", or "none". Regression
             targets are standardised with either. "auto" takes rows for images and columns for tables,
             which also get a weight each if both variances are chosen.
@@ -89,7 +91,8 @@ class NNGPModule(PredictorModule):
         criterion: Literal["likelihood", "validation"] = "likelihood",
         noise: LawName = "learned",
         bounds: BoundsOption = None,
-        class_offsets: bool = False,
+        class_offsets: bool | None = None,
+        missing: list[float] | None = None,
         scaling: Literal["auto", "columns", "rows", "none"] = "auto",
         image_shape: Sequence[int] | None = None,
         kernel_size: int | Sequence[int] | None = None,
@@ -99,7 +102,7 @@ class NNGPModule(PredictorModule):
         pooling: bool = False,
     ) -> None:
         super().__init__()
-        bounds = plain_bounds(bounds)
+        bounds, missing = plain_bounds(bounds), plain_missing(missing)
         values = {"depth": depth, "weight_variance": weight_variance, "bias_variance": bias_variance}
         given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
         choose = [name for name in values if name not in given]
@@ -122,6 +125,7 @@ class NNGPModule(PredictorModule):
             noise=noise,
             bounds=bounds,
             class_offsets=class_offsets,
+            missing=missing,
             scaling=scaling,
         )
         # Code is never stored.
@@ -131,11 +135,11 @@ class NNGPModule(PredictorModule):
     def forward(self, x: Tensor) -> AnyPrediction:
         return self._calibrated(x)
 
-    def recalibrate(self, loader: Any, *, class_offsets: bool | None = None) -> Self:
+    def recalibrate(self, loader: Any, **options: Any) -> Self:
         """As `NNGP.recalibrate`, for a loader or a pair `(x, y)`. It returns a new module."""
         # The GP knows nothing of the hooks by which this module or its DataModule changes batches.
         code = UserCode(datamodule=getattr(trainer_of(self), "datamodule", None))
-        return super().recalibrate(read_pair(loader, BoundCall(self, code=code)), class_offsets=class_offsets)
+        return super().recalibrate(read_pair(loader, BoundCall(self, code=code)), **options)
 
     def setup(self, stage: str) -> None:
         check_strategy(self.trainer)

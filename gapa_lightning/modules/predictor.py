@@ -57,18 +57,18 @@ class PredictorModule(EitherModule):
     def _restore(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def recalibrate(self, loader: Any, *, class_offsets: bool | None = None) -> Self:
+    def recalibrate(self, loader: Any, **options: Any) -> Self:
         """Repair the error bars after drift, from newly labelled rows alone, as `GAPA.recalibrate` does.
 
         Args:
             loader: Batches like the validation loader's, of rows that the model was not trained on.
-            class_offsets: Whether to fit an offset for each class. By default as in the first fit.
+            **options: `class_offsets` and `missing`. By default as in the first fit.
 
         Returns:
             A new module around the same network. This one is unchanged.
         """
         module = copy.copy(self)
-        module._adopt(self._calibrated.recalibrate(loader, class_offsets=class_offsets))
+        module._adopt(self._calibrated.recalibrate(loader, **options))
         return module
 
     # What was fitted travels in the state dict, whatever its shapes turn out to be. So it reaches

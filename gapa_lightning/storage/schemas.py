@@ -27,7 +27,7 @@ SCHEMAS = {
     # The calibration, which all methods share. A noise law is stored with one more key, "law", its name.
     "calibration": Schema(
         "constant baseline familiarity noise conformal",
-        added=_absent("bounds copula offsets class_scores examples"),
+        added=_absent("bounds copula offsets class_scores examples missing class_offsets"),
         **_WEIGHTS,
     ),
     "layout": Schema("ndim channel_shape positional", task="task_name", added={"link": None}),
@@ -38,13 +38,14 @@ SCHEMAS = {
     "learned noise": Schema("ranks log_slopes trend bias step_sizes network"),
     "rank scale": Schema("starts paces rises lowest"),
     "law network": Schema("ranks features channels outputs constant"),
-    "bounds": Schema("low high inferred"),
+    "bounds": Schema("low high inferred", added=_absent("floor ceiling")),
+    "missing": Schema("given low high"),
     "copula": Schema("shape loadings largest conformal"),
     "class scores": Schema("scores counts"),
     "prediction": Schema(_PREDICTION, added=_LATER),
     "regression prediction": Schema(
         f"{_PREDICTION} _noise _positional",
-        added=_LATER | _absent("_slopes _shift _bias _bounds _copula _step"),
+        added=_LATER | _absent("_slopes _shift _bias _bounds _copula _step _missing"),
     ),
     "class prediction": Schema(
         f"{_PREDICTION} _temperature _class_axis",

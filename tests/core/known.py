@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 import gapa_lightning as gl
+from tests.support import loader, trainer
 
 
 class Known(nn.Module):
@@ -25,6 +26,20 @@ def rows(truth, count):
 
 def fitted(truth, count, *shape, **options):
     return gl.fit(Known(*shape), [rows(truth, 300)], [rows(truth, count)], stored_vectors=50, **options)
+
+
+METHODS = ["free", "variational", "nngp", "laplace"]
+
+
+def fit_with(method, train, val, model=None, **options):
+    if method == "nngp":
+        return gl.NNGP(gl.NNGPKernel(), noise_variance=0.1, **options).fit(*train, validation=val)
+    model, data = model or Known(), (loader(*train, batch_size=150), loader(*val, batch_size=147))
+    if method == "laplace":
+        module = gl.LaplaceModule(model, method="last_layer", **options)
+        trainer(enable_checkpointing=False, limit_val_batches=1.0).fit(module, *data)
+        return module
+    return gl.fit(model, *data, method=method, **options, **{"steps": 10} if method == "variational" else {})
 
 
 def covered(prediction, y, level=0.9, **options):

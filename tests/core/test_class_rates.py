@@ -1,7 +1,6 @@
 """Masked classes, networks that return probabilities, class offsets and sets for each class."""
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -82,18 +81,38 @@ def rare(classes):
 
 @pytest.mark.filterwarnings("ignore:The prediction does no better")
 @pytest.mark.parametrize("classes", [1, 3])
-def test_offsets_undo_class_weights_and_a_warning_names_them(classes, tmp_path):
+def test_offsets_undo_class_weights_unless_they_are_turned_off(classes, tmp_path):
     model = Classifier(classes)
-    with pytest.warns(gl.GAPAWarning, match="true rate of.*class_offsets=True"):
-        plain, x, y = fitted(model, rare(classes))
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*class_offsets")
-        fitted(model, rare(classes), class_offsets=True)[0].save(tmp_path / "gapa.pt")
-        repaired = plain.recalibrate([(x[:2000], y[:2000])], class_offsets=True)
+    plain, x, y = fitted(model, rare(classes), class_offsets=False)
+    fitted(model, rare(classes))[0].save(tmp_path / "gapa.pt")
+    assert plain.recalibrate([(x[:500], y[:500])])(x)._offsets is None
+    repaired = plain.recalibrate([(x[:2000], y[:2000])], class_offsets=True)
     truth = rare(classes)(x).softmax(1) if classes > 1 else rare(1)(x).sigmoid()
     for gapa in (gl.load(tmp_path / "gapa.pt", model), repaired):
         assert (gapa(x).probs - truth).abs().mean() < 0.02 and torch.equal(gapa(x).mean, model(x))
         assert Accuracy()(gapa(x), y) > Accuracy()(plain(x), y) + 0.1
+
+
+@pytest.mark.filterwarnings("ignore:The prediction does no better")
+@pytest.mark.parametrize("classes", [1, 3])
+def test_100_rows_ask_for_offsets_after_class_weights_or_drift_and_not_otherwise(classes):
+    model = Classifier(classes)
+    right, x, _ = fitted(model, model, 100)
+    assert torch.equal(right(x)._chosen, right(x).baseline._chosen)
+    weighted, x, y = fitted(model, rare(classes), 100)
+    rate = (y == max(1, classes - 1)).float().mean()
+    for gapa in (weighted, right.recalibrate([(x[:100], y[:100])])):
+        assert gapa(x).probs[:, -1].mean() == pytest.approx(float(rate), abs=0.05)
+
+
+@pytest.mark.parametrize("classes", [1, 3])
+def test_a_set_always_holds_the_most_probable_class(classes):
+    model = Classifier(classes, lambda logits, x: 5 * logits)
+    gapa, x, _ = fitted(model, model)
+    probs = gapa(x).probs
+    likeliest = probs.argmax(1, keepdim=True) if classes > 1 else (probs > 0.5).long()
+    for by_class in (False, True):
+        assert gapa(x).prediction_set(0.7, by_class=by_class).view(len(x), -1).gather(1, likeliest).all()
 
 
 @pytest.mark.parametrize("classes", [1, 3])
@@ -103,9 +122,8 @@ def test_sets_by_class_cover_the_rare_class(classes):
     plain, each = (gapa(x).prediction_set(0.9, by_class=by).view(len(x), -1) for by in (False, True))
     y, last = y.flatten(), max(1, classes - 1)
     assert plain[y == last, last].float().mean() < 0.7
-    assert [float(each[y == k, k].float().mean()) for k in y.unique()] == pytest.approx(
-        [0.9] * (last + 1), abs=0.06
-    )
+    shares = [float(each[y == k, k].float().mean()) for k in y.unique()]
+    assert min(shares) > 0.84 and shares[-1] < 0.96
 
 
 def test_a_class_with_too_few_reserved_rows_is_always_in_the_set():

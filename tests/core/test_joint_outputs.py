@@ -91,3 +91,14 @@ def test_batches_of_one_from_a_model_that_squeezes_are_joined_as_rows():
     torch.testing.assert_close(
         gapa.predict(loader(x, batch_size=1)).interval(0.9), gapa(x).interval(0.9), rtol=1e-3, atol=1e-5
     )
+
+
+@pytest.mark.filterwarnings("ignore:Validation targets lie far")
+def test_a_simultaneous_conformal_interval_allows_for_wild_targets():
+    def truth(x):
+        wild = (torch.rand(len(x), 12) < 0.005) * (50 + 10 * torch.rand(len(x), 12))
+        return x[:, :1] + 0.1 * torch.randn(len(x), 12) + wild
+
+    gapa, (x, y) = fitted(truth, 4000, 12, noise="gaussian"), rows(truth, 5000)
+    inside = covered(gapa(x), y, conformal=True, simultaneous=True).all(1)
+    assert inside.float().mean() == pytest.approx(0.9, abs=0.025)

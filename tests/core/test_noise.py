@@ -203,8 +203,8 @@ def test_wild_targets_are_named_and_do_not_widen_the_intervals(method, noise):
     with warnings.catch_warnings():
         warnings.simplefilter("error", gl.GAPAWarning)
         clean = gl.fit(model, [train], [(x, y)], **options)(x)
-    y[[3, 10, 200]] = torch.tensor([[999.0], [-9999], [999_999]])
-    with pytest.warns(gl.GAPAWarning, match="999 in row 3, -9999 in row 10, 999999 in row 200"):
+    y[[3, 10, 200]] = torch.tensor([[987.0], [-9876], [987_654]])
+    with pytest.warns(gl.GAPAWarning, match="987 in row 3, -9876 in row 10, 987654 in row 200"):
         wild = gl.fit(model, [train], [(x, y)], **options)(x)
     assert width(wild) == pytest.approx(width(clean), rel=0.05)
     assert width(wild, conformal=True) < 1.2 * width(clean, conformal=True)
@@ -223,11 +223,6 @@ def test_missing_entries_leave_the_intervals_as_they_were(shape):
     assert NLL()(part, holed) == pytest.approx(0.215, abs=0.1)
 
 
-def test_a_far_value_that_repeats_draws_a_warning():
-    with pytest.warns(gl.GAPAWarning, match=r"hold -100 in \d+ of 200 rows.*use NaN"):
-        fitted(lambda x: plain(x).masked_fill(torch.rand(len(x), 1) < 0.3, -100), 200)
-
-
 @pytest.mark.parametrize("where", ["training", "validation"])
 def test_rare_counts_stay_a_regression(where):
     x, y = torch.randn(600, 3), (torch.rand(600, 1) < 0.1).long()
@@ -244,3 +239,19 @@ def test_float64_targets_keep_their_digits():
     assert [float(p.std.median()) for p in (prediction, prediction.baseline)] == pytest.approx(
         [0.3] * 2, rel=0.15
     )
+
+
+def test_an_inferred_bound_gives_way_to_a_prediction_clearly_beyond_it_unless_targets_sit_on_it(tmp_path):
+    def mild(count):
+        x = torch.randn(count, 3)
+        x[:, 0] = 1.5 + 15 * torch.rand(count)
+        return x, plain(x)
+
+    x = torch.tensor([[-4.0, 0, 0], [0.1, 0, 0]])
+    gl.fit(model := Known(), [mild(300)], [mild(300)], joint=False).save(tmp_path / "gapa.pt")
+    gapa = gl.load(tmp_path / "gapa.pt", model)
+    exported = gapa.export(x).module()(x)
+    for lower, upper in (gapa(x).interval(0.9), (exported["lower"], exported["upper"])):
+        assert [*lower[:, 0].tolist(), float(upper[0])] == pytest.approx([-4.5, 0, -3.5], abs=0.15)
+    assert gapa(x)[:1].cdf(-4) == pytest.approx(0.5, abs=0.1) and gapa(x).sample(9)[:, 0].max() < 0
+    assert fitted(sales, 300)(x).cdf(0)[0] > 0.99

@@ -1,6 +1,5 @@
-"""`recalibrate`, and validation rows that the model was trained on."""
+"""`recalibrate`."""
 
-import warnings
 from pathlib import Path
 
 import pytest
@@ -8,10 +7,9 @@ import torch
 from torch import nn
 
 import gapa_lightning as gl
-from gapa_lightning.core.overlap import check_overlap
 from tests.core.known import Known, covered, fitted, plain, rows, width
 from tests.storage.release import X, _model
-from tests.support import Regressor, loader, mlp, trainer
+from tests.support import Regressor, loader, trainer
 
 RELEASE = Path(__file__).parents[1] / "formats" / "2e4d4a9"
 
@@ -103,51 +101,3 @@ def test_a_released_file_names_recalibrate_for_what_it_lacks_and_then_has_it():
         old(X).prediction_set(0.5, by_class=True)
     labels = torch.multinomial(old(x).probs, 1)[:, 0]
     assert old.recalibrate([(x, labels)])(X).prediction_set(0.5, by_class=True).any()
-
-
-def fit_with(method, train, val):
-    if method == "nngp":
-        return gl.NNGP(gl.NNGPKernel(), noise_variance=0.1).fit(*train, validation=val)
-    data = loader(*train, batch_size=32, shuffle=True), loader(*val, batch_size=47)
-    if method == "laplace":
-        return trainer(enable_checkpointing=False).fit(gl.LaplaceModule(mlp()), *data)
-    return gl.fit(Known(), *data, method=method, **({"steps": 10} if method == "variational" else {}))
-
-
-@pytest.mark.parametrize("method", ["free", "variational", "nngp", "laplace"])
-def test_shared_rows_draw_a_warning_in_any_order(method):
-    x, y = rows(plain, 450)
-    val = torch.arange(250, 450)[torch.randperm(200)]
-    with pytest.warns(gl.GAPAWarning, match="2[45]% of the validation rows are also training rows"):
-        fit_with(method, (x[:300], y[:300]), (x[val], y[val]))
-
-
-@pytest.mark.parametrize(("method", "count"), [("free", 30_000), ("variational", 300)])
-def test_a_repair_on_training_rows_draws_a_warning_also_from_a_file(method, count, tmp_path):
-    x, y = rows(plain, count)
-    gapa = fit_with(method, (x, y), rows(plain, 100))
-    gapa.save(tmp_path / "gapa.pt")
-    gapa = gl.load(tmp_path / "gapa.pt", gapa.model)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", gl.GAPAWarning)
-        repaired = gapa.recalibrate([rows(plain, 200)])
-    with pytest.warns(gl.GAPAWarning, match="100% of the validation rows are also training rows"):
-        repaired.recalibrate(loader(x[-200:], y[-200:], batch_size=200, shuffle=True))
-
-
-def test_two_shared_rows_among_a_handful_may_be_chance_and_three_are_not():
-    training = torch.cat([torch.arange(0, 2000, 2), torch.arange(0, 10, 2)]).sort().values
-    others = torch.arange(1, 20, 2)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", gl.GAPAWarning)
-        check_overlap(training, torch.cat([others, training[:2]]))
-    with pytest.warns(gl.GAPAWarning, match="23% of the validation rows"):
-        check_overlap(training, torch.cat([others, training[:3]]))
-
-
-def test_data_with_few_distinct_rows_draws_none():
-    x = torch.randint(6, (900, 3)).float()
-    y = x[:, :1] + torch.randint(2, (900, 1))
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", gl.GAPAWarning)
-        fit_with("free", (x[:600], y[:600]), (x[600:], y[600:]))

@@ -211,7 +211,7 @@ def test_recalibrating_repairs_a_shift_in_a_new_module_whose_state_dict_holds_it
     loaded = gl.LaplaceModule(mlp(width=4))
     loaded.load_state_dict(fresh.state_dict())
     assert_same_prediction(loaded(x), fresh(x))
-    with pytest.warns(gl.GAPAWarning, match="are also training rows"):
+    with pytest.raises(gl.GAPAError, match="are also training rows"):
         module.recalibrate(train)
 
 

@@ -23,7 +23,7 @@ from gapa_lightning.errors import GAPAError
 class ClassPrediction(Prediction, schema="class prediction"):
     """Calibrated class probabilities. The logits are divided by a positive number, which keeps the winner.
 
-    With `class_offsets=True` each class then gets an offset, which may change it.
+    Where the validation rows show that the classes' rates are off, each gets an offset, which may change it.
 
     Args:
         mean: The model's logits: `(batch, classes)`, with further axes for tokens or pixels. With
@@ -81,7 +81,7 @@ class ClassPrediction(Prediction, schema="class prediction"):
         return chosen.masked_fill(labels == IGNORED, math.nan).squeeze(axis)
 
     def prediction_set(self, level: float, *, by_class: bool = False) -> Tensor:
-        """The classes that cannot be ruled out, by conformal prediction.
+        """The classes that cannot be ruled out, by conformal prediction. The most probable is always one.
 
         Args:
             level: The set holds the true class with at least this probability, on average.
@@ -90,14 +90,17 @@ class ClassPrediction(Prediction, schema="class prediction"):
 
         Returns:
             A boolean mask shaped like `probs`. For a binary task it has a further last axis, for the outcomes
-            0 and 1.
+            0 and 1: `probs` of `(batch, 1, height, width)` gives `(batch, 1, height, width, 2)`.
         """
         if by_class and self._conformal is not None:
             if self._class_scores is None:
                 raise GAPAError(f"The reserved rows' classes were not kept. {NEEDS_REPAIR}")
-            return -self._log_probs <= self._class_scores.thresholds(level)
-        threshold = self._threshold(level)
-        return -self._log_probs <= (threshold[..., None] if self._class_axis is None else threshold)
+            threshold = self._class_scores.thresholds(level)
+        else:
+            threshold = self._threshold(level)
+            threshold = threshold[..., None] if self._class_axis is None else threshold
+        axis = self._class_axis or -1
+        return (-self._log_probs <= threshold).scatter(axis, self._chosen.unsqueeze(axis), True)
 
     def _nonconformity(self, y: Tensor) -> Tensor:
         return -self.log_prob(y)
@@ -140,11 +143,11 @@ class ClassPrediction(Prediction, schema="class prediction"):
         columns["doubt"] = 1 - columns["confidence"]
         if self._constant is not None:
             columns["confidence_constant"] = self.baseline._log_probs.amax(axis).exp()
-        scores = self._nonconformity(y)
+        scores, right = self._nonconformity(y), columns["target"] == columns["chosen"]
         # The first level that the reserved rows cannot support ends the loop.
         with suppress(GAPAError):
             for each in levels:
-                inside = scores <= self._threshold(each)
+                inside = (scores <= self._threshold(each)) | right
                 needed = columns.get("needed", torch.full_like(scores, math.inf, dtype=torch.float64))
                 columns["needed"] = torch.where(inside, needed.clamp_max(each), needed)
                 columns["reach"] = torch.full_like(needed, each)

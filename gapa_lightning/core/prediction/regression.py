@@ -12,6 +12,7 @@ from torch import Tensor
 from gapa_lightning.core.bounds import Bounds
 from gapa_lightning.core.conformal import check_level
 from gapa_lightning.core.copula import INDEPENDENT, Copula
+from gapa_lightning.core.missing import Missing
 from gapa_lightning.core.noise.law import GAUSSIAN, Distribution, NoiseLaw, score_of_tail
 from gapa_lightning.core.noise.spline import KNOTS, Spline
 from gapa_lightning.core.prediction.base import NEEDS_REPAIR, Prediction
@@ -52,6 +53,7 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
     _bias: Tensor | None = field(default=None, repr=False, kw_only=True)
     _bounds: Bounds | None = field(default=None, repr=False, kw_only=True)
     _copula: Copula | None = field(default=None, repr=False, kw_only=True)
+    _missing: Missing | None = field(default=None, repr=False, kw_only=True)
     # Whether the output runs along tokens or pixels.
     _positional: bool = field(default=False, repr=False, kw_only=True)
     # Each output's step, where the calibration tells steps apart. It broadcasts against `mean`.
@@ -74,7 +76,9 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
         """The same mean with a constant Gaussian variance, fitted on validation rows, and the same bounds."""
         variance = self._fitted_constant().expand_as(self.variance)
         zero = torch.zeros_like(variance)
-        baseline = RegressionPrediction(self.mean, variance, zero, _positional=self._positional)
+        baseline = RegressionPrediction(
+            self.mean, variance, zero, _positional=self._positional, _missing=self._missing
+        )
         if self._bounds is None:
             return baseline
         return baseline._with(
@@ -87,8 +91,10 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
         z = self._standardised(y)
         density = self._law.log_prob(z) - self.std.log()
         if self._bounds is not None:
-            self._bounds.warn_beyond(y.where(self._labelled(y), math.nan))
-            side = self._bounds.side(y)
+            self._bounds.warn_beyond(
+                y.where(self._labelled(y.where(y.isfinite(), math.nan)), math.nan), self.mean
+            )
+            side = self._bounds.at(self.mean).side(y)
             density = density.where(side == 0, torch.special.log_ndtr(-side * self._law.score(z)))
         return density.to(self.variance.dtype)
 
@@ -97,7 +103,7 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
         y = self._like_mean(y)
         below = torch.special.log_ndtr(self._law.score(self._standardised(y))).exp()
         if self._bounds is not None:
-            low, high = self._bounds.ends
+            low, high = self._bounds.at(self.mean).ends
             below = below.masked_fill(y < low, 0).masked_fill(y >= high, 1)
         return below.to(self.variance.dtype)
 
@@ -107,7 +113,7 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
         inside = self._cut(y)
         score = law.crps(self._standardised(inside))
         if self._bounds is not None and isinstance(law, Spline):
-            for side, end in zip((-1, 1), self._bounds.ends, strict=True):
+            for side, end in zip((-1, 1), self._bounds.at(self.mean).ends, strict=True):
                 beyond = law.squared_tail(self._standardised(end.nan_to_num(0, 0, 0).expand_as(score)), side)
                 score = score - beyond.where(end.isfinite(), 0)
         return (score.clamp_min(0) * self.std + (y - inside).nan_to_num(0).abs()).to(self.variance.dtype)
@@ -188,7 +194,7 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
         columns = {"target": y, "mean": self.mean, "std": self.std, "doubt": self.std}
         columns |= {"lower": lower, "upper": upper, "needed": self._needed(y)}
         if self._bounds is not None:
-            columns["on_bound"] = self._bounds.side(y) != 0
+            columns["on_bound"] = self._bounds.at(self.mean).side(y) != 0
         if self._step is not None:
             columns["step"] = self._step.expand_as(y)
         if self._constant is not None:
@@ -199,20 +205,25 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
         return super()._exported(level) | dict(zip(("lower", "upper"), self.interval(level), strict=True))
 
     def _labelled(self, y: Tensor) -> Tensor:
-        """Which targets count. NaN never does, nor -100 for a token or a pixel."""
+        """Which targets count. NaN never does, nor a marker, nor -100 for a token or a pixel."""
         y = self._like_mean(y)
-        return ~y.isnan() & (y != IGNORED) if self._positional else ~y.isnan()
+        if y.isinf().any():
+            raise GAPAError("The targets hold infinity. Correct it, or mark it as missing with NaN.")
+        known = ~y.isnan() if self._missing is None else ~y.isnan() & ~self._missing.mask(y)
+        return known & (y != IGNORED) if self._positional else known
 
     def _score(self, y: Tensor) -> Tensor:
         """The targets' normal scores. A bound is a range of scores, and takes the one nearest to zero."""
         y = self._like_mean(y)
         score = self._law.score(self._standardised(y))
-        return score if self._bounds is None else score.masked_fill(self._bounds.side(y) * score < 0, 0)
+        if self._bounds is None:
+            return score
+        return score.masked_fill(self._bounds.at(self.mean).side(y) * score < 0, 0)
 
     def _needed(self, y: Tensor) -> Tensor:
         """The lowest level whose interval holds each target."""
         level, y = (self._score(y).abs() / math.sqrt(2)).erf(), self._like_mean(y)
-        return level if self._bounds is None else level.masked_fill(self._bounds.beyond(y), 1)
+        return level if self._bounds is None else level.masked_fill(self._bounds.at(self.mean).beyond(y), 1)
 
     def _nonconformity(self, y: Tensor) -> Tensor:
         return -torch.special.log_ndtr(-self._score(y).abs())
@@ -242,7 +253,7 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
         return self._copula or INDEPENDENT
 
     def _cut(self, values: Tensor) -> Tensor:
-        return values if self._bounds is None else self._bounds.cut(values)
+        return values if self._bounds is None else self._bounds.at(self.mean).cut(values)
 
     def _like_mean(self, values: Tensor | float) -> Tensor:
         if isinstance(values, float) and self._bounds is not None:

@@ -29,7 +29,8 @@ class Request:
 
     noise: str = "learned"
     bounds: BoundsOption = None
-    class_offsets: bool = False
+    class_offsets: bool | None = None
+    missing: list[float] | None = None
     extent: Tensor | None = None
     earlier: Calibration | None = None
     quiet: bool = False

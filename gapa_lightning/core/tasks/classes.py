@@ -8,19 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gapa_lightning.compat.lightning import rank_zero_info
 from gapa_lightning.core import skill, targets, weights
 from gapa_lightning.core.conformal import ClassScores
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.measured import ValidationRows
 from gapa_lightning.core.prediction import ClassPrediction
+from gapa_lightning.core.rates import rates_are_off
 from gapa_lightning.core.targets import IGNORED
 from gapa_lightning.core.tasks.base import OutputBatch, Request, Task
 from gapa_lightning.errors import GAPAError, GAPAWarning
 
 # The probit rule: a logit of variance v is softened by √(1 + πv/8).
 PROBIT = math.pi / 8
-# A class's rate is off if it is so by this many standard errors, and by this factor in its odds.
-RATE_ERRORS, RATE_FACTOR = 4.5, 1.5
 
 
 class Binary(Task, name="binary"):
@@ -58,6 +58,8 @@ class Binary(Task, name="binary"):
     def check_request(self, request: Request, channels: int) -> None:
         if request.bounds not in (None, (None, None)):
             raise GAPAError("bounds is for a regression, and this is a classifier. Leave it out.")
+        if request.missing:
+            raise GAPAError(f"missing is for a regression. Mark a label to ignore with {IGNORED}.")
 
     def screened(self, rows: ValidationRows, *, warn: bool = False) -> ValidationRows:
         """A label that the model's mask rules out would flatten every probability."""
@@ -79,22 +81,24 @@ class Binary(Task, name="binary"):
     def fit(
         self, rows: ValidationRows, terms: Tensor, offset: Tensor, request: Request
     ) -> tuple[Tensor, dict[str, Any]]:
-        earlier, offsets = request.earlier, None
-        if request.class_offsets:
-            offsets = None if earlier is None else earlier.offsets
-            offsets = terms.new_zeros(rows.output.shape[1]) if offsets is None else offsets
-        if earlier is None:
-            theta, offsets = self._fit(rows, terms, offset, offsets)
-        else:
-            # A few rows can tell the temperature's size, but not its terms.
-            theta = earlier.weights[: len(terms)]
-            factor, offsets = self._fit(rows, (theta[:, None, None] * terms).sum(0, True), offset, offsets)
-            theta = theta * factor
-        if offsets is None and not request.quiet and rows.log_counts is None:
-            self._check_rates(
-                rows.output / ((theta[:, None, None] * terms).sum(0) + offset).sqrt(), rows.target
-            )
-        return theta, {"offsets": offsets}
+        earlier, zeros = request.earlier, terms.new_zeros(rows.output.shape[1])
+        start = zeros if request.class_offsets else None
+        if request.class_offsets is not False and earlier is not None and earlier.offsets is not None:
+            start = earlier.offsets
+        # A repair's few rows can tell the temperature's size, but not its terms.
+        known = 1 if earlier is None else earlier.weights[: len(terms)]
+        terms = terms if earlier is None else (terms * earlier.weights[: len(terms), None, None]).sum(0, True)
+        theta, offsets = self._fit(rows, terms, offset, start)
+        if request.class_offsets is None and start is None and rows.log_counts is None:
+            temperature = ((theta[:, None, None] * terms).sum(0) + offset).sqrt()
+            if rates_are_off(weights.finite_logits(rows.output) / temperature, rows.target, self.exclusive):
+                theta, offsets = self._fit(rows, terms, offset, zeros)
+                if not request.quiet:
+                    rank_zero_info(
+                        "GAPA: the classes' rates differ from their probabilities, as after training with "
+                        "class weights, so each class gets an offset, unless class_offsets=False."
+                    )
+        return theta * known, {"offsets": offsets, "class_offsets": request.class_offsets}
 
     def _fit(
         self, rows: ValidationRows, terms: Tensor, offset: Tensor, offsets: Tensor | None
@@ -108,27 +112,6 @@ class Binary(Task, name="binary"):
             terms, *scaled, not self.exclusive, offsets, rows.log_counts
         )
         return unit * theta, offsets
-
-    def _check_rates(self, logits: Tensor, labels: Tensor) -> None:
-        known = labels != IGNORED
-        probs = (logits.softmax(1) if self.exclusive else logits.sigmoid()) * known
-        happened = labels == (torch.arange(logits.shape[1]) if self.exclusive else 1)
-        found, said, count = happened.sum(0), probs.sum(0), known.sum(0).expand(logits.shape[1])
-        spread = (probs * (1 - probs)).sum(0).maximum((found - said).abs()).sqrt() + 1
-        odds = [((part + 1) / (count - part + 1)).log() for part in (found, said)]
-        off = ((found - said).abs() > RATE_ERRORS * spread) & (
-            (odds[0] - odds[1]).abs() > math.log(RATE_FACTOR)
-        )
-        if off.any():
-            worst = int(((found - said).abs() / (found + said + 1) * off).argmax())
-            name = f"Class {worst}" if self.exclusive else f"Label {worst}" if len(off) > 1 else "The label 1"
-            warnings.warn(
-                f"{name} has a mean probability of {said[worst] / count[worst]:.1%} and a true rate of "
-                f"{found[worst] / count[worst]:.1%} on the validation rows, as after training with class "
-                "weights or balanced batches. Pass class_offsets=True to correct the probabilities.",
-                GAPAWarning,
-                stacklevel=2,
-            )
 
     def from_reserved(self, prediction: Any, rows: ValidationRows, shape: list[int]) -> dict[str, Any]:
         target = rows.target

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from gapa_lightning.compat.lightning import rank_zero_info
 from gapa_lightning.core import skill, weights
-from gapa_lightning.core.bounds import Bounds, given_bounds, settled_bounds
+from gapa_lightning.core.bounds import Bounds, given_bounds, settled_bounds, yielding
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.measured import ValidationRows
 from gapa_lightning.core.noise import LAWS
@@ -69,7 +69,7 @@ class Regression(Task, name="regression"):
     def predict(self, fitted: Calibration, batch: OutputBatch, **shared: Any) -> Any:
         seen, added, floor = batch.seen, batch.added, batch.floor
         shared |= {"_constant": fitted.baseline, "_positional": batch.positional, "_step": seen.position}
-        shared |= {"_bounds": fitted.bounds, "_copula": fitted.copula}
+        shared |= {"_bounds": fitted.bounds, "_copula": fitted.copula, "_missing": fitted.missing}
         mean, variance = seen.mean, seen.total
         given = None if fitted.noise is None else fitted.noise.given(seen)
         if given is not None:
@@ -85,7 +85,7 @@ class Regression(Task, name="regression"):
         std = variance.sqrt()
         shift = bias / std
         if fitted.bounds is not None:
-            low, high = ((end.to(std.dtype) - seen.mean) / std for end in fitted.bounds.ends)
+            low, high = ((end.to(std.dtype) - seen.mean) / std for end in fitted.bounds.at(mean).ends)
             centre, share = Spline(slopes, shift).moments_within(low, high)
             share = share.clamp_min(LEAST_VARIANCE)
             slopes, shift = slopes * share.rsqrt()[..., None], shift * share.rsqrt()
@@ -106,4 +106,6 @@ def _bounds(rows: ValidationRows, request: Request) -> Bounds | None:
         rank_zero_info(
             f"GAPA: all targets are {bounds}, so the error bars stop there, unless bounds=(None, None)."
         )
-    return bounds
+    if bounds is None or not bounds.inferred:
+        return bounds
+    return yielding(bounds, rows.target.double(), rows.output.double())

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from gapa_lightning.core.checks import check_result
 from gapa_lightning.core.overlap import STORED_HASHES
 from gapa_lightning.core.rows import Rows
 from gapa_lightning.core.sampling import Sample, sample_keys
@@ -17,7 +18,7 @@ from gapa_lightning.methods.gapa.plan import Trace, trace
 from gapa_lightning.methods.gapa.posterior import FittedGAPA, Posterior
 from gapa_lightning.methods.gapa.setup import FitSetup
 from gapa_lightning.methods.gapa.sketch_check import check_sketch
-from gapa_lightning.methods.pipeline import calibrate, check_validation
+from gapa_lightning.methods.pipeline import calibrate
 from gapa_lightning.methods.tally import Tally
 from gapa_lightning.methods.validation import Validation, read_validation
 from gapa_lightning.observe.inspection import check_rows, checked_targets
@@ -33,7 +34,7 @@ SCANNED_VALUES = 2**24
 
 def fit_free(setup: FitSetup, train: Reader) -> FittedGAPA:
     """GAPA-Free from start to end. All ranks get the same result."""
-    return calibrated(setup, *fit_posterior(setup, train))
+    return calibrated(setup, *fit_posterior(setup, train), check=True)
 
 
 def check_data(setup: FitSetup, reader: Reader, least_rows: int = 1) -> None:
@@ -68,7 +69,7 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
         count = min(count, VECTORS_PER_NEURON * max(32, plan.joint_site.neurons))
 
     def observe() -> tuple[list[_Observed], Sample, Tally]:
-        observed, tally = [_Observed(site) for site in plan.sites], Tally(plan.layout)
+        observed, tally = [_Observed(site) for site in plan.sites], Tally(plan.layout, options.missing)
         rows = ROWS_PER_STORED_VECTOR * count
         vectors = Sample(max(2 * count, min(rows, JOINT_VALUES // getattr(plan.joint_site, "neurons", 1))))
         with borrowed(network.model) as names:
@@ -107,19 +108,26 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
 
 
 def calibrated(
-    setup: FitSetup, posterior: Posterior, trained_on: Tensor | None = None, *, quiet: bool = False
+    setup: FitSetup,
+    posterior: Posterior,
+    trained_on: Tensor | None,
+    *,
+    check: bool = False,
+    quiet: bool = False,
 ) -> FittedGAPA:
-    """`trained_on` holds the training rows' hashes. Given, the model and the data are checked too."""
+    """`trained_on` holds more of the training rows' hashes than `posterior` stores."""
     method, val, request = GAPAMethod(setup.network, posterior), setup.val, setup.options.request
-    found = read_validation(method, val.with_progress(), val.ranks, offsets=request.class_offsets)
     if trained_on is not None:
-        check_fit(setup, method, found, trained_on)
+        method.hashes = trained_on
+    found = read_validation(method, val.with_progress(), val.ranks, request)
+    if check:
+        check_fit(setup, method, found)
     posterior = replace(posterior, plan=replace(posterior.plan, call=setup.splitter.checked_call(val.ranks)))
     return FittedGAPA(posterior, calibrate(method, found, replace(request, quiet=quiet)))
 
 
-def check_fit(setup: FitSetup, method: GAPAMethod, found: Validation, trained_on: Tensor | None) -> None:
-    check_validation(method, found, trained_on, setup.found)
+def check_fit(setup: FitSetup, method: GAPAMethod, found: Validation) -> None:
+    check_result(method.layout.task, found.rows, setup.found)
     if setup.plan.sketched and setup.val.ranks.rank == 0:
         with method.running():
             inputs = setup.val.first_examples()[0].inputs

@@ -23,10 +23,11 @@ from gapa_lightning.methods.gapa.posterior import FittedGAPA
 from gapa_lightning.methods.pipeline import Calibrated, check_fingerprint, read_alone, repair_request
 from gapa_lightning.observe.loading.reader import RawBatch, Reader, in_own_order
 from gapa_lightning.observe.steps.splitter import Splitter
-from gapa_lightning.observe.tracing.borrowing import borrowed, device_of, weight_writes
+from gapa_lightning.observe.tracing.borrowing import borrowed, device_of
 from gapa_lightning.observe.tracing.call import BoundCall, UserCode
 from gapa_lightning.observe.tracing.copying import frozen_copy
 from gapa_lightning.observe.tracing.fingerprints import all_modules, check_unsaved, fingerprint, hashes_of
+from gapa_lightning.observe.tracing.weight_watch import WeightWatch
 
 
 class GAPA(MoveHooks, Calibrated):
@@ -188,7 +189,11 @@ class GAPA(MoveHooks, Calibrated):
             ['mean', 'variance', 'lower', 'upper']
         """
         # A frozen copy keeps the weights' own gradients out of the graph.
-        return export_program(GAPA(frozen_copy(self.model), self._fitted, self._code), example, level)
+        self._check_weights()
+        frozen = GAPA(frozen_copy(self.model), self._fitted, self._code)
+        # Nothing can change the copy, and a trace cannot compare values.
+        frozen._watch = WeightWatch({})
+        return export_program(frozen, example, level)
 
     def train(self, mode: bool = True) -> Self:
         """The model's mode is the user's. Predictions are always made in eval mode."""
@@ -211,7 +216,7 @@ class GAPA(MoveHooks, Calibrated):
         return fingerprint(model) == self._fingerprint and hashes_of(model, self._unsaved) == self._unsaved
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_bound": None, "_conversion": None}
+        return super().__getstate__() | {"_bound": None, "_conversion": None, "_watch": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy studies its own model at its first prediction. A release pickled `_fitted` as `_calibration`.
@@ -219,7 +224,7 @@ class GAPA(MoveHooks, Calibrated):
         super().__setstate__(defaults | state | {"_names": {}})
 
     def _check_weights(self) -> None:
-        if next(iter(self._names), None) is self.model and weight_writes(self._watched) == self._writes:
+        if next(iter(self._names), None) is self.model and self._watch.is_unchanged():
             return
         if not self._is_for(self.model):
             raise GAPAError(
@@ -230,7 +235,6 @@ class GAPA(MoveHooks, Calibrated):
 
     def _study_model(self) -> None:
         self._names = module_names(self.model)
-        self._watched = all_modules(self.model) if self._unsaved else self._names
-        self._writes = weight_writes(self._watched)
+        self._watch = WeightWatch(all_modules(self.model) if self._unsaved else self._names)
         self._bound = self._network
         self._conversion = Conversion(self._bound)

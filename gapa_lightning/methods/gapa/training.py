@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from gapa_lightning.core.missing import Missing
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.gapa.plan import trace
 from gapa_lightning.methods.gapa.posterior import FittedGAPA
@@ -36,11 +37,16 @@ def set_learning_rate(optimizer: torch.optim.Optimizer, first: float, progress: 
 
 def batch_losses(search: VariationalSearch, setup: FitSetup, batch: RawBatch, step: int) -> list[Tensor]:
     """The loss of each row of a training batch, in one tensor for each call of the network."""
-    losses = []
+    losses, extent, missing = [], search.best.extent, None
+    if extent is not None:
+        missing = Missing(setup.options.missing, *extent).reshaped(search.plan.layout.channel_shape)
     with borrowed(setup.network.model) as names:
         for examples in setup.splitter.training(batch):
             seen = trace(setup.network, names, search.plan, examples.inputs)
-            losses.append(search.current.loss(seen, examples.target, step, setup.options.robust))
+            target = examples.target
+            if missing is not None:
+                target = missing.blanked(search.plan.layout.targets(target, seen.output))
+            losses.append(search.current.loss(seen, target, step, setup.options.robust))
     return losses
 
 

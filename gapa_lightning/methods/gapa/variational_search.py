@@ -38,6 +38,8 @@ class VariationalSearch:
     calibration: FittedGAPA | None = None
     # Whether a calibration has already said what it found in the validation rows.
     reported: bool = False
+    # More of the training rows' hashes than a checkpoint holds.
+    trained_on: Tensor | None = None
 
     @classmethod
     def start(cls, setup: FitSetup, train: Reader) -> "VariationalSearch":
@@ -50,7 +52,7 @@ class VariationalSearch:
         raw = rows.raw.mean(0).reshape(len(baseline), -1).mean(1)
         halves = torch.stack([baseline, baseline / torch.where(raw > 1e-30, raw, 1)]) / 2
         current = VariationalPosterior(free, halves.to(device_of(setup.network.model)))
-        return cls(current, free, validation_nll(task, rows, setup.options.robust))
+        return cls(current, free, validation_nll(task, rows, setup.options.robust), trained_on=trained_on)
 
     @property
     def plan(self) -> Plan:
@@ -75,20 +77,21 @@ class VariationalSearch:
         if not all(parameter.isfinite().all() for parameter in self.parameters()):
             return
         posterior = self.current.posterior()
-        losses = _losses(setup, posterior)
+        losses = _losses(setup, posterior, self.trained_on)
         if setup.val.ranks.from_first(lambda: _is_better(losses, self.losses)):
             self.best, self.losses, self.misses, self.calibration = posterior, losses, 0, None
 
     def resumed(self, setup: FitSetup) -> "VariationalSearch":
         """A copy on the model's device, scored and calibrated anew: the validation data may have changed."""
         search = VariationalSearch.from_state(self.state(), device_of(setup.network.model))
-        search.losses = _losses(setup, search.best, announce=True)
+        search.losses = _losses(setup, search.best, None, announce=True)
         if search.calibration is not None:
             search.calibrate(setup)
         return search
 
     def calibrate(self, setup: FitSetup) -> None:
-        self.calibration, self.reported = calibrated(setup, self.best, quiet=self.reported), True
+        self.calibration = calibrated(setup, self.best, self.trained_on, quiet=self.reported)
+        self.reported = True
 
     def state(self) -> dict[str, Any]:
         calibration = None if self.calibration is None else self.calibration.calibration
@@ -118,18 +121,23 @@ def _is_better(losses: Tensor, best: Tensor) -> bool:
     return bool(gains.mean() > gains.std() / len(gains) ** 0.5)
 
 
-def _losses(setup: FitSetup, posterior: Posterior, announce: bool = False) -> Tensor:
-    rows = _checked_rows(setup, posterior, announce)
+def _losses(
+    setup: FitSetup, posterior: Posterior, trained_on: Tensor | None, announce: bool = False
+) -> Tensor:
+    rows = _checked_rows(setup, posterior, announce, trained_on)
     return validation_nll(posterior.plan.layout.task, rows, setup.options.robust)
 
 
 def _checked_rows(
-    setup: FitSetup, posterior: Posterior, announce: bool, trained_on: Tensor | None = None
+    setup: FitSetup, posterior: Posterior, announce: bool, trained_on: Tensor | None
 ) -> ValidationRows:
+    hashes = posterior.hashes if trained_on is None else trained_on
     # The joint variance is not trained, so the search for the nearest vector is skipped.
-    posterior = Posterior(dataclasses.replace(posterior.plan, joint_site=None), posterior.gps, None)
+    posterior = Posterior(
+        dataclasses.replace(posterior.plan, joint_site=None), posterior.gps, None, hashes=hashes
+    )
     method = GAPAMethod(setup.network, posterior)
-    found = read_validation(method, setup.val.batches(CHECKED_ROWS), setup.val.ranks)
+    found = read_validation(method, setup.val.batches(CHECKED_ROWS), setup.val.ranks, setup.options.request)
     if announce:
-        check_fit(setup, method, found, trained_on)
+        check_fit(setup, method, found)
     return found.rows[~found.rows.reserved]

@@ -6,18 +6,21 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from gapa_lightning.core.checks import check_result
 from gapa_lightning.core.conformal import is_reserved
 from gapa_lightning.core.measured import ValidationRows
+from gapa_lightning.core.missing import may_be_missing
 from gapa_lightning.core.overlap import STORED_HASHES
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.rows import Rows
 from gapa_lightning.core.sampling import scramble
+from gapa_lightning.core.tasks.base import Request
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.laplace.approximation import ELLA_ROWS, Approximation, InUnits, Units
 from gapa_lightning.methods.laplace.measuring import LaplaceMethod, only_input
 from gapa_lightning.methods.laplace.model import FittedLaplace, selected
 from gapa_lightning.methods.laplace.weights import choose_weights
-from gapa_lightning.methods.pipeline import calibrate, check_validation
+from gapa_lightning.methods.pipeline import calibrate
 from gapa_lightning.methods.study import Study
 from gapa_lightning.methods.tally import Tally
 from gapa_lightning.methods.validation import read_validation
@@ -42,16 +45,16 @@ def fit_laplace(setup: Study, train: Reader, options: LaplaceOptions) -> FittedL
     """It reads each loader once, and holds the rows in memory."""
     network, layout, request = setup.network, setup.seen.layout, setup.options.request
     _check_network(setup)
-    alone, tally = LaplaceMethod(network, layout), Tally(layout)
+    alone, tally = LaplaceMethod(network, layout), Tally(layout, request.missing)
     with alone.running():
         val = list(setup.val.batches(options.val_rows))
-    tuning = _tuning_rows(alone, val)
     training = _training_rows(alone, train.using(setup.splitter.training), options.train_rows, tally)
-    approximation, points, weights = _approximated(setup, options, training, tuning)
     hashes, extent = Tally.merged([tally])
-    method = LaplaceMethod(network, layout, approximation, extent=extent)
-    found = read_validation(method, val, Ranks(), offsets=request.class_offsets)
-    check_validation(method, found, hashes, setup.found)
+    tuning = _tuning_rows(LaplaceMethod(network, layout, hashes=hashes), val, request)
+    approximation, points, weights = _approximated(setup, options, training, tuning)
+    method = LaplaceMethod(network, layout, approximation, hashes, extent)
+    found = read_validation(method, val, Ranks(), request)
+    check_result(layout.task, found.rows, setup.found)
     fitted = FittedLaplace(
         layout,
         approximation.units,
@@ -78,13 +81,13 @@ def _check_network(setup: Study) -> None:
         raise GAPAError("laplace-torch passes the input as the first argument of forward. Use GAPAModule.")
 
 
-def _tuning_rows(alone: LaplaceMethod, val: list[Rows]) -> tuple[Tensor, ValidationRows]:
+def _tuning_rows(alone: LaplaceMethod, val: list[Rows], request: Request) -> tuple[Tensor, ValidationRows]:
     """The validation rows that are not reserved, in random order, and their inputs."""
     x, places = torch.cat([only_input(rows.inputs) for rows in val]), torch.cat([rows.place for rows in val])
     # Numbered through, each row's place is its index among the inputs.
     numbers = torch.arange(len(x)).split([len(rows.place) for rows in val])
     numbered = [replace(rows, place=place) for rows, place in zip(val, numbers, strict=True)]
-    rows = alone.layout.task.screened(read_validation(alone, numbered, Ranks()).rows)
+    rows = alone.layout.task.screened(read_validation(alone, numbered, Ranks(), request).rows)
     rows = rows[~is_reserved(places[rows.place])]
     return x[rows.place], rows
 
@@ -103,7 +106,8 @@ def _training_rows(
             tally.add(target, measured.marks, kept=kept)
             if not layout.task.has_classes:
                 # laplace-torch takes no missing targets, and its curvature does not depend on them.
-                y = y.where(~y.isnan(), layout.arrange(measured.output)[:, 0])
+                gaps = y.isnan() | may_be_missing(y, tally.missing)
+                y = y.where(~gaps, layout.arrange(measured.output)[:, 0])
             parts.append((only_input(batch.inputs)[kept], y[kept], batch.place[kept.cpu()]))
     check_rows(sum(len(part[0]) for part in parts), 2, train.name)
     x, y, places = (torch.cat(column) for column in zip(*parts, strict=True))

@@ -63,9 +63,11 @@ def _measurement(plain: Prediction) -> Measurement:
     return Measurement(plain.epistemic, variances[:, 0].contiguous())
 
 
-def tallied(scalers: Scalers, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor | None]:
+def tallied(
+    scalers: Scalers, x: Tensor, y: Tensor, missing: list[float] | None
+) -> tuple[Tensor, Tensor | None]:
     """The rows' hashes and their targets' extent, as `read_validation` finds them."""
-    tally = Tally(scalers.layout)
+    tally = Tally(scalers.layout, missing)
     for inputs, targets in zip(x.split(ROWS_AT_ONCE), y.split(ROWS_AT_ONCE), strict=True):
         tally.add(targets, scalers.inputs(inputs))
     return Tally.merged([tally])

@@ -11,11 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gapa_lightning.compat.lightning import rank_zero_info
 from gapa_lightning.core.bounds import BoundsOption, plain_bounds
 from gapa_lightning.core.conformal import is_reserved
 from gapa_lightning.core.fitted import Calibration
+from gapa_lightning.core.missing import find_missing, plain_missing
 from gapa_lightning.core.noise import LAWS, LawName
-from gapa_lightning.core.overlap import STORED_HASHES, check_overlap
+from gapa_lightning.core.overlap import STORED_HASHES, smallest
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.core.ranks import Ranks, digest
 from gapa_lightning.core.rows import Inputs, Rows
@@ -61,7 +63,8 @@ class NNGP(Calibrated):
         noise: With validation data, "learned" fits the size and shape of a regression's residuals.
             "gaussian" keeps the GP's own distribution.
         bounds: `(low, high)` for regression targets, as in `gl.fit`. It needs validation data.
-        class_offsets: Also fit an offset for each class on the validation data, as in `gl.fit`.
+        class_offsets: Whether each class gets an offset, as in `gl.fit`. It needs validation data.
+        missing: The regression targets that stand for no label, as in `gl.fit`.
         scaling: Standardise the "columns" of the inputs, each of their "rows", or "none". Regression
             targets are standardised with either. "auto" takes rows for images and columns for tables,
             which also get a weight each if both variances are chosen.
@@ -86,7 +89,8 @@ class NNGP(Calibrated):
     _format = "nngp"
     # For a pickle of an earlier release.
     bounds: BoundsOption = None
-    class_offsets = False
+    class_offsets: bool | None = None
+    missing: list[float] | None = None
 
     def __init__(
         self,
@@ -97,7 +101,8 @@ class NNGP(Calibrated):
         criterion: Literal["likelihood", "validation"] = "likelihood",
         noise: LawName = "learned",
         bounds: BoundsOption = None,
-        class_offsets: bool = False,
+        class_offsets: bool | None = None,
+        missing: list[float] | None = None,
         scaling: Mode = "none",
         sharded: bool = False,
         progress: bool = True,
@@ -124,6 +129,7 @@ class NNGP(Calibrated):
         self._kernel, self._noise_variance = NNGPKernel() if kernel is None else kernel, noise_variance
         self.criterion, self.noise, self.scaling = criterion, noise, scaling
         self.bounds, self.class_offsets = plain_bounds(bounds), class_offsets
+        self.missing = plain_missing(missing)
         self.sharded, self.progress = sharded, progress
         self._predictor: Predictor | None = None
 
@@ -152,7 +158,7 @@ class NNGP(Calibrated):
         own, given = torch.arange(len(x)), (x, y)
         if (copies := identities[: len(x)] != own).any():
             x, y = x[own[~copies]], y[own[~copies]]
-        targets, (hashes, extent) = scalers.targets(y), tallied(scalers, x, y)
+        targets, (hashes, extent) = scalers.targets(y), tallied(scalers, *given, self.missing)
         gram = self._kernel.gram(scalers.inputs(x), **choice.values)
         solution, factor = solve(gram, targets, choice.noise, ranks, self.progress)
         settings = Settings.of(self._kernel, gram.network)
@@ -160,10 +166,8 @@ class NNGP(Calibrated):
         predictor = Predictor(fitted, settings.build(self._kernel.activation.function), gram, factor)
         if validation is not None:
             method = NNGPMethod(predictor, ranks, self.progress, same_rows=True)
-            found = read_validation(method, as_rows(*validation), Ranks(), offsets=self.class_offsets)
-            originals = _originals(given, validation, identities) if scalers.classes is None else None
-            seen = found.hashes if originals is None else tallied(scalers, *originals)[0]
-            check_overlap(hashes, seen, repair=False)
+            method.hashes = _with_near_copies(hashes, scalers, validation, identities[len(own) :] < len(own))
+            found = read_validation(method, as_rows(*validation), Ranks(), request)
             calibration = calibrate(method, found, request)
             predictor = predictor.holding(dataclasses.replace(fitted, calibration=calibration))
         if ranks.rank == 0:
@@ -212,7 +216,7 @@ class NNGP(Calibrated):
         return checked[0]
 
     def _checked(self, x: Any, y: Any, validation: Any) -> tuple[Tensor, Tensor, Pair | None]:
-        x, y = finite_pair(x, y, "training", 2)
+        x, y = self._labelled(x, y, "training", 2)
         check_device(x.device.type)
         if validation is None:
             if self.criterion == "validation":
@@ -222,8 +226,19 @@ class NNGP(Calibrated):
             return x, y, None
         if not isinstance(validation, tuple | list) or len(validation) != 2:
             raise GAPAError("validation is not a pair. Pass validation=(inputs, targets).")
-        x_val, y_val = finite_pair(validation[0], validation[1], "validation", MIN_VALIDATION_ROWS)
+        x_val, y_val = self._labelled(validation[0], validation[1], "validation", MIN_VALIDATION_ROWS)
         return x, y, (x_val.to(x.device), y_val.to(x.device))
+
+    def _labelled(self, x: Any, y: Any, data: str, fewest: int) -> Pair:
+        """Markers go before anything is scaled or chosen."""
+        x, y = finite_pair(x, y, data, fewest)
+        if not y.is_floating_point():
+            return x, y
+        flat = y.reshape(len(y), -1)
+        missing, notes = find_missing(flat.cpu(), self.missing, data)
+        for note in notes:
+            rank_zero_info(f"GAPA: {note}")
+        return finite_pair(x, missing.blanked(flat).view(y.shape), data, fewest)
 
     def __call__(self, x: Any) -> AnyPrediction:
         """A `RegressionPrediction`, or a `ClassPrediction` whose mean holds the classes' scores."""
@@ -286,7 +301,7 @@ class NNGP(Calibrated):
 
     @property
     def _first_request(self) -> Request:
-        return Request(self.noise, self.bounds, self.class_offsets)
+        return Request(self.noise, self.bounds, self.class_offsets, self.missing)
 
     def _request(self) -> Request:
         earlier = self._fitted.fitted.calibration
@@ -331,14 +346,12 @@ class NNGP(Calibrated):
         return Ranks(dist.get_rank(), dist.get_world_size()) if self.sharded else Ranks()
 
 
-def _originals(training: Pair, validation: Pair, identities: Tensor) -> Pair:
-    """A regression's validation rows, with each near copy replaced by its original, to share its hash."""
-    x, y = (
-        torch.cat([part.reshape(len(part), -1) for part in parts])
-        for parts in zip(training, validation, strict=True)
-    )
-    rows = identities[len(training[0]) :]
-    return x[rows], y[rows]
+def _with_near_copies(hashes: Tensor, scalers: Scalers, validation: Pair, copies: Tensor) -> Tensor:
+    """The training rows' hashes, with those of the validation rows that are all but the same as one."""
+    if not copies.any():
+        return hashes
+    near = tallied(scalers, validation[0][copies], validation[1][copies], None)[0].unique()
+    return smallest([hashes, near[~torch.isin(near, hashes)]])
 
 
 def _report_doubts(fitted: Fitted, targets: Tensor, rescaled: bool) -> None:

@@ -84,7 +84,8 @@ def test_rows_that_agree_by_chance_are_kept():
 
 
 @pytest.mark.parametrize("jitter", [0, 1e-3])
-def test_validation_rows_that_repeat_training_rows_draw_a_warning(jitter):
+def test_validation_rows_that_repeat_training_rows_are_left_out(jitter, caplog):
     (x, y), (x_val, y_val) = table(100), table(40)
-    with pytest.warns(gl.GAPAWarning, match="training rows"):
+    with caplog.at_level("INFO"):
         fit(x, y, (torch.cat([x_val, x[:30] + jitter * torch.randn(30, 3)]), torch.cat([y_val, y[:30]])))
+    assert "40 new rows out of 70" in caplog.text

@@ -31,10 +31,10 @@ def test_a_gp_without_validation_data_gets_the_calibration_of_a_fit_with_it():
     torch.testing.assert_close(later(x).probs, fitted(train, validation)(x).probs)
 
 
-def test_training_rows_draw_a_warning_also_after_loading():
+def test_training_rows_are_refused_also_after_loading():
     train = curve(60)
     fitted(train, noise="gaussian").save("gp.pt")
-    with pytest.warns(gl.GAPAWarning, match="100% of the validation rows are also training rows"):
+    with pytest.raises(gl.GAPAError, match="60 of 60 validation rows are also training rows"):
         gl.NNGP.load("gp.pt").recalibrate(train)
 
 
