@@ -135,11 +135,14 @@ class NNGPModule(PredictorModule):
     def forward(self, x: Tensor) -> AnyPrediction:
         return self._calibrated(x)
 
-    def recalibrate(self, loader: Any, **options: Any) -> Self:
+    def recalibrate(
+        self, loader: Any, *, class_offsets: bool | None = None, missing: list[float] | None = None
+    ) -> Self:
         """As `NNGP.recalibrate`, for a loader or a pair `(x, y)`. It returns a new module."""
         # The GP knows nothing of the hooks by which this module or its DataModule changes batches.
         code = UserCode(datamodule=getattr(trainer_of(self), "datamodule", None))
-        return super().recalibrate(read_pair(loader, BoundCall(self, code=code)), **options)
+        pair = read_pair(loader, BoundCall(self, code=code))
+        return super().recalibrate(pair, class_offsets=class_offsets, missing=missing)
 
     def setup(self, stage: str) -> None:
         check_strategy(self.trainer)

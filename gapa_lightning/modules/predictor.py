@@ -57,18 +57,21 @@ class PredictorModule(EitherModule):
     def _restore(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
 
-    def recalibrate(self, loader: Any, **options: Any) -> Self:
+    def recalibrate(
+        self, loader: Any, *, class_offsets: bool | None = None, missing: list[float] | None = None
+    ) -> Self:
         """Repair the error bars after drift, from newly labelled rows alone, as `GAPA.recalibrate` does.
 
         Args:
             loader: Batches like the validation loader's, of rows that the model was not trained on.
-            **options: `class_offsets` and `missing`. By default as in the first fit.
+            class_offsets: Whether to fit an offset for each class. By default as in the first fit.
+            missing: The regression targets that stand for no label. By default as in the first fit.
 
         Returns:
             A new module around the same network. This one is unchanged.
         """
         module = copy.copy(self)
-        module._adopt(self._calibrated.recalibrate(loader, **options))
+        module._adopt(self._calibrated.recalibrate(loader, class_offsets=class_offsets, missing=missing))
         return module
 
     # What was fitted travels in the state dict, whatever its shapes turn out to be. So it reaches

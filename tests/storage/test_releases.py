@@ -39,6 +39,10 @@ def test_released_names_take_their_released_arguments(folder):
             if name == "gapa_lightning.BackboneModule":
                 # Its defaults follow its recipe. `test_table_network.py` has what released files get.
                 released, now = ([p.rsplit(" ", 1)[0] for p in found] for found in (released, now))
+            # Offsets are now fitted where the validation rows ask for them.
+            released = [
+                p.replace("offsets KEYWORD_ONLY False", "offsets KEYWORD_ONLY None") for p in released
+            ]
             assert set(released) <= set(now), name
             positional = [parameter for parameter in released if "POSITIONAL" in parameter]
             assert now[: len(positional)] == positional, name

@@ -16,7 +16,7 @@ class WeightWatch:
     """torch counts most writes. A fused optimiser and `.data` escape it, so values are compared too."""
 
     def __init__(self, modules: dict[nn.Module, str]) -> None:
-        self._modules, self._writes = modules, weight_writes(modules)
+        self._watched, self._writes = modules, weight_writes(modules)
         weights = [weight for module in modules for _, weight in own_weights(module)]
         self._weights = [weight for weight in weights if weight.layout is torch.strided and weight.numel()]
         self._addresses = [weight.data_ptr() for weight in self._weights]
@@ -28,7 +28,7 @@ class WeightWatch:
 
     def is_unchanged(self) -> bool:
         return (
-            weight_writes(self._modules) == self._writes
+            weight_writes(self._watched) == self._writes
             and [weight.data_ptr() for weight in self._weights] == self._addresses
             and all(torch.equal(torch.cat(views), values) for views, values in self._groups)
         )
