@@ -7,7 +7,6 @@ from gapa_lightning import compat  # noqa: F401
 from gapa_lightning.callbacks.gapa import GAPACallback
 from gapa_lightning.core.prediction import ClassPrediction, Prediction, RegressionPrediction
 from gapa_lightning.errors import GAPAError, GAPAWarning
-from gapa_lightning.methods.gapa.loading import load
 from gapa_lightning.methods.gapa.model import GAPA
 from gapa_lightning.methods.nngp.conv_kernel import ConvNNGPKernel
 from gapa_lightning.methods.nngp.kernel import NNGPKernel
@@ -16,6 +15,7 @@ from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.fit import fit
 from gapa_lightning.modules.gapa import GAPAModule
 from gapa_lightning.modules.laplace import LaplaceModule
+from gapa_lightning.modules.loading import load
 from gapa_lightning.modules.nngp import NNGPModule
 from gapa_lightning.storage import class_paths  # noqa: F401
 

@@ -8,15 +8,17 @@ import pyarrow.compute as pc
 from torch import Tensor
 
 from gapa_lightning.core.prediction import Prediction
-from gapa_lightning.core.prediction.columns import class_column, number_columns
+from gapa_lightning.core.prediction.columns import Levels, class_column, number_columns
 from gapa_lightning.datamodules.tables.cells import as_text
 from gapa_lightning.datamodules.tables.datasets import OwnRows
-from gapa_lightning.datamodules.tables.options import name_key
+from gapa_lightning.datamodules.tables.options import prefixed
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.locations import Location
 
 # A spreadsheet computes a cell that starts like this, unless it is a plain number.
 FORMULA = r"^[\s\p{Z}]*[-+=@＝＋－＠]|^[\t\r]"
+# A spreadsheet that splits at semicolons or tabs does not heed our quotes, and starts a cell at these.
+INNER_FORMULA = r'([;\t\r\n])([ \p{Z}"]*[-+=@＝＋－＠])'
 PLAIN_NUMBER = r"^\s*[-+]?[\d.,' ]*([eE][-+]?\d+)?%?\s*$"
 
 
@@ -29,15 +31,13 @@ def writing(path: Location) -> Iterator[None]:
 
 
 def prediction_table(
-    prediction: Prediction | Tensor, own: OwnRows | None, *, level: float, conformal: bool
+    prediction: Prediction | Tensor, own: OwnRows | None, *, level: Levels, conformal: bool
 ) -> pa.Table:
     """The user's own columns, where the batch came from a table, and then ours."""
     classes = own.encoding.classes if own else None
     targets = [target.name for target in own.encoding.targets] if own else None
     if isinstance(prediction, Prediction):
-        arrays = prediction._columns(level, conformal, targets, classes)
-        if prediction._novelty is not None:
-            arrays |= number_columns({"novelty": prediction.novelty})
+        arrays = prediction._all_columns(level, conformal, targets, classes)
     elif classes:
         arrays = class_column(prediction.argmax(1), classes)
     else:
@@ -46,10 +46,7 @@ def prediction_table(
     if own is None:
         return pa.table(columns)
     columns = {name: column[: len(own.flags)] for name, column in columns.items()} | {"flags": own.flags}
-    taken, prefix = set(map(name_key, own.cells.column_names)), ""
-    while taken & {name_key(prefix + name) for name in columns}:
-        prefix += "predicted_"
-    names = own.cells.column_names + [prefix + name for name in columns]
+    names = [*own.cells.column_names, *prefixed(columns, own.cells.column_names)]
     return pa.table([*own.cells.columns, *columns.values()], names)
 
 
@@ -65,4 +62,5 @@ def _is_plain(kind: pa.DataType) -> bool:
 
 def _defused(text: pa.ChunkedArray) -> pa.ChunkedArray:
     risky = pc.and_not(pc.match_substring_regex(text, FORMULA), pc.match_substring_regex(text, PLAIN_NUMBER))
-    return pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text)
+    text = pc.if_else(risky, pc.binary_join_element_wise("'", text, ""), text)
+    return pc.replace_substring_regex(text, INNER_FORMULA, r"\1'\2")

@@ -16,8 +16,8 @@ from gapa_lightning.callbacks.columns import for_spreadsheets, prediction_table,
 from gapa_lightning.callbacks.predictors import has_error_bars, predicted_batch
 from gapa_lightning.compat.lightning import callbacks_of
 from gapa_lightning.compat.twins import EitherCallback
-from gapa_lightning.core.conformal import check_level
 from gapa_lightning.core.prediction import Prediction
+from gapa_lightning.core.prediction.columns import Levels, listed_levels
 from gapa_lightning.datamodules.table import TableDataModule
 from gapa_lightning.datamodules.tables.datasets import NewRows, OwnRows
 from gapa_lightning.errors import GAPAError
@@ -34,7 +34,7 @@ class PredictionWriter(EitherCallback):
 
     Args:
         path: The `.csv` or `.parquet` file to write. By default `predictions.csv` in the log folder.
-        level: The probability of the intervals and prediction sets.
+        level: The probability of the intervals and prediction sets, or a list of several.
         conformal: Size the intervals on the reserved validation rows, as the sets always are.
 
     Example:
@@ -53,8 +53,8 @@ class PredictionWriter(EitherCallback):
         "mean","std","lower","upper","novelty"
     """
 
-    def __init__(self, path: StrPath | None = None, *, level: float = 0.9, conformal: bool = False) -> None:
-        check_level(level)
+    def __init__(self, path: StrPath | None = None, *, level: Levels = 0.9, conformal: bool = False) -> None:
+        listed_levels(level)
         if path is not None and Path(path).suffix.lower() not in WRITERS:
             raise GAPAError(f"The format of {path} is unknown. End its name with .csv or .parquet.")
         self._path, self._level, self._conformal = path, level, conformal
@@ -69,7 +69,7 @@ class PredictionWriter(EitherCallback):
         file_system(self._target)
         data = getattr(trainer, "datamodule", None)
         for path in data.paths.values() if isinstance(data, TableDataModule) else ():
-            if path and Path(path).expanduser().resolve() == Path(self._target).resolve():
+            if isinstance(path, str) and Path(path).expanduser().resolve() == Path(self._target).resolve():
                 raise GAPAError(f"The predictions would replace the table {path}. Name another file.")
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

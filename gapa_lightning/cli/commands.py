@@ -73,7 +73,8 @@ class CLI(LightningCLI):
             (predict, "--output", "The .csv or .parquet file. By default predictions.csv in the log folder."),
         ):
             subparser.add_argument(name, type=str | None, help=text)
-        predict.add_argument("--level", type=float, default=0.9, help="Probability of intervals and sets.")
+        text = "The probability of intervals and sets, or a list such as [0.5,0.9]."
+        predict.add_argument("--level", type=float | list[float], default=0.9, help=text)
         predict.add_argument("--conformal", action="store_true", help="Write conformal intervals.")
         predict.set_defaults({"return_predictions": False})
         super().parse_arguments(parser, args)

@@ -14,7 +14,7 @@ from gapa_lightning.cli.console import command
 from gapa_lightning.compat.lightning import callbacks_of, subcommand_parser
 from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.methods.gapa.loading import load
+from gapa_lightning.modules.loading import load
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.storage.files import read_torch_file
 from gapa_lightning.storage.locations import inside, is_file, location, parent

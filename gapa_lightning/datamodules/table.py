@@ -22,7 +22,8 @@ from gapa_lightning.datamodules.tables.reading import (
     read_first,
     read_held_out,
 )
-from gapa_lightning.datamodules.tables.split import Split
+from gapa_lightning.datamodules.tables.split import Origin, Split
+from gapa_lightning.datamodules.tables.trained import TrainedTable
 from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.storage.files import StrPath, read_torch_file
 from gapa_lightning.storage.formats import VERSIONS, check_version
@@ -83,6 +84,9 @@ class TableDataModule(EitherDataModule):
         >>> x.shape, y.shape  # 60 training rows, and one input for each town
         (torch.Size([60, 2]), torch.Size([60, 1]))
     """
+
+    # The rows that the command line's --calibration has learnt from.
+    _calibrated_on: Origin | None = None
 
     def __init__(
         self,
@@ -159,6 +163,10 @@ class TableDataModule(EitherDataModule):
     def feature_names(self) -> list[str]:
         """A name for each of the model's inputs, in order, such as "area" and "town=Oslo"."""
         return self._known().encoding.feature_names
+
+    @property
+    def _trained_table(self) -> TrainedTable | None:
+        return None if self._learnt is None else TrainedTable.of(self._learnt, self._options)
 
     def setup(self, stage: str | None = None) -> None:
         """Called by hand, it learns the encoding from the file. A Trainer does so only for a new network."""
@@ -244,7 +252,9 @@ class TableDataModule(EitherDataModule):
     def _rows(self, split: str) -> TableRows:
         learnt = self._known()
         if split not in self._splits and split != "train" and self.paths[split]:
-            self._splits |= read_held_out(self.paths[split], split, self._options, learnt)
+            self._splits |= read_held_out(
+                self.paths[split], split, self._options, learnt, self._calibrated_on
+            )[0]
         elif split not in self._splits and (split == "train" or getattr(learnt.split, split)):
             found = read_again(self._main_table(), self._options, learnt)
             self._splits |= {name: found[name] for name in found if name == "train" or not self.paths[name]}

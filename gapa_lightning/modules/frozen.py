@@ -109,8 +109,8 @@ class FrozenBackboneModule(MoveHooks, PredictorModule):
 
         Until then nothing tells a fresh run, which needs the backbone's file, from a resumed one.
         """
-        if self._unread_checkpoint is not None:
-            self.backbone = frozen_copy(_load_backbone(self.backbone, self._unread_checkpoint))
+        if (path := self._unread_checkpoint) is not None:
+            self.backbone = frozen_copy(filled_backbone(self.backbone, read_torch_file(path), path))
             self._unread_checkpoint = None
             self.trainer.precision_plugin.convert_module(self.backbone.to(self.device))
         if is_a(self.backbone, "LightningModule"):
@@ -177,9 +177,8 @@ def _backbone_arguments() -> list[str]:
     return list(inspect.signature(BackboneModule).parameters)
 
 
-def _load_backbone(backbone: Any, path: StrPath) -> nn.Module:
+def filled_backbone(backbone: Any, content: dict[str, Any], path: StrPath) -> nn.Module:
     """Fill the user's class from a Lightning checkpoint or a state dict, or rebuild a `BackboneModule`."""
-    content = read_torch_file(path)
     if backbone is None:
         if kind_of(content) != "backbone":
             raise GAPAError(

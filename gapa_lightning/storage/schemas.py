@@ -20,7 +20,7 @@ def _absent(keys: str) -> dict[str, Any]:
     return dict.fromkeys(keys.split())
 
 
-_LATER = _absent("_distance _position_novelty") | {"_axes": 1}
+_LATER = _absent("_source _distance _position_novelty") | {"_axes": 1}
 _PREDICTION = "mean variance epistemic _novelty _conformal _constant"
 _WEIGHTS: dict[str, Any] = {"propagated": "raw_weight", "joint": "distance_weight"}
 SCHEMAS = {
@@ -84,6 +84,7 @@ SCHEMAS = {
     ),
     "units": Schema("input_mean input_scale noise"),
     # A table.
+    "trained table": Schema("learnt options calibrated_on"),
     "table": Schema("encoding split origin", added=_absent("structure")),
     "encoding": Schema(
         "inputs targets dropped missing separator decimal day_first", added={"missing_by_value": False}

@@ -43,6 +43,9 @@ def test_released_names_take_their_released_arguments(folder):
             released = [
                 p.replace("offsets KEYWORD_ONLY False", "offsets KEYWORD_ONLY None") for p in released
             ]
+            # An argument may have become optional.
+            needed = {p.rsplit(" ", 1)[0]: p for p in released if p.endswith(" required")}
+            now = [needed.get(" ".join(p.split()[:2]), p) for p in now]
             assert set(released) <= set(now), name
             positional = [parameter for parameter in released if "POSITIONAL" in parameter]
             assert now[: len(positional)] == positional, name

@@ -6,17 +6,27 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import field
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gapa_lightning.core.conformal import Conformal
-from gapa_lightning.core.prediction.columns import Columns
+from gapa_lightning.core.prediction.columns import (
+    Columns,
+    Levels,
+    SourceRows,
+    joined_levels,
+    listed_levels,
+    number_columns,
+)
 from gapa_lightning.core.prediction.deferred import Deferred, DeferredField, later
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.records import Record
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 NEEDS_VALIDATION = "Fit again with validation data."
 NEEDS_REPAIR = (
@@ -56,6 +66,7 @@ class Prediction(Record, schema="prediction"):
     _conformal: Conformal | None = field(default=None, repr=False, kw_only=True)
     # The baseline's one fitted figure for each output: a variance, or a temperature.
     _constant: Tensor | None = field(default=None, repr=False, kw_only=True)
+    _source: SourceRows | None = field(default=None, repr=False, kw_only=True)
 
     # How many axes the output has, with that of the batch.
     _axes: int = field(default=1, repr=False, kw_only=True)
@@ -102,7 +113,31 @@ class Prediction(Record, schema="prediction"):
     def __getitem__(self, rows: slice | Tensor) -> Self:
         # The caller may reuse the index before a field that was put off is read.
         rows = copy.deepcopy(rows)
-        return self._with(**{name: later(lambda v: v[rows], v) for name, v in self._own().items()})
+        chosen = {name: later(lambda v: v[rows], v) for name, v in self._own().items()}
+        return self._with(**chosen, _source=None if self._source is None else self._source[rows])
+
+    def to_frame(self, level: Levels = 0.9, *, conformal: bool = False) -> "pd.DataFrame":
+        """The columns that `gapa predict` writes, with a row for each example.
+
+        Args:
+            level: The probability of the intervals or prediction sets, or a list of several.
+            conformal: Size the intervals on the reserved validation rows.
+
+        Returns:
+            For a DataFrame's prediction, that frame with its index, then our columns and `flags`.
+        """
+        import pandas as pd
+
+        if (source := self._source) is None:
+            return pd.DataFrame(self._all_columns(level, conformal, None, None))
+        return source.beside(self._all_columns(level, conformal, source.targets, source.classes))
+
+    def _all_columns(
+        self, level: Levels, conformal: bool, targets: list[str] | None, classes: list[str] | None
+    ) -> Columns:
+        columns = {each: self._columns(each, conformal, targets, classes) for each in listed_levels(level)}
+        novelty = {} if self._novelty is None else number_columns({"novelty": self.novelty})
+        return joined_levels(columns) | novelty
 
     def to(self, device: torch.device | str) -> Self:
         """A copy whose tensors are on `device`."""

@@ -1,11 +1,54 @@
 """Tensors as the named columns of a table."""
 
+from collections.abc import Sequence
+from typing import Any, Protocol, Self
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from gapa_lightning.core.conformal import check_level
+from gapa_lightning.errors import GAPAError
+
 # Numbers, or text with the type `object`.
 Columns = dict[str, np.ndarray]
+Levels = float | Sequence[float]
+# The columns whose names start like this depend on the level.
+BY_LEVEL = ("lower", "upper", "prediction_set")
+
+
+class SourceRows(Protocol):
+    """The rows of a DataFrame that a prediction is for."""
+
+    @property
+    def targets(self) -> list[str]: ...
+
+    @property
+    def classes(self) -> list[str] | None: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: Any) -> Self: ...
+
+    def beside(self, columns: Columns) -> Any: ...
+
+
+def listed_levels(level: Levels) -> list[float]:
+    levels = list(dict.fromkeys(np.atleast_1d(level).tolist()))
+    if not levels:
+        raise GAPAError("level is empty. Pass a probability such as 0.9, or a list of them.")
+    for each in levels:
+        check_level(each)
+    return levels
+
+
+def joined_levels(columns: dict[float, Columns]) -> Columns:
+    """With several levels, a column that depends on it ends in its percentage: `lower_50`, `lower_90`."""
+    return {
+        f"{name}_{100 * level:.10g}" if len(columns) > 1 and name.startswith(BY_LEVEL) else name: values
+        for level, own in columns.items()
+        for name, values in own.items()
+    }
 
 
 def number_columns(fields: dict[str, Tensor], names: list[str] | None = None) -> Columns:

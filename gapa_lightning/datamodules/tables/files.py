@@ -166,7 +166,9 @@ class TableFile:
             )
 
     def _parquet(self) -> Iterator[Chunk]:
-        with pyarrow.parquet.ParquetFile(self.path, pre_buffer=False) as file:
+        with pyarrow.parquet.ParquetFile(
+            self.path, pre_buffer=False, page_checksum_verification=True
+        ) as file:
             columns = len(file.schema_arrow)
             self._check_size(file.metadata.num_rows, columns)
             yield from _numbered(file.iter_batches(_chunk_rows(columns)))

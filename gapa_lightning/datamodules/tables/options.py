@@ -5,10 +5,13 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from gapa_lightning.errors import GAPAError, check_choice
+
+T = TypeVar("T")
 
 MISSING = ("na", "n/a", "#n/a", "nan", "null", "?", "-")
 
@@ -59,6 +62,14 @@ def name_key(name: str) -> str:
 
 def has_role(name: str, names: Sequence[str]) -> bool:
     return name_key(name) in map(name_key, names)
+
+
+def prefixed(ours: dict[str, T], theirs: Sequence[str]) -> dict[str, T]:
+    """Our columns, all renamed if the user's table has one of their names."""
+    taken, prefix = set(map(name_key, theirs)), ""
+    while taken & {name_key(prefix + name) for name in ours}:
+        prefix += "predicted_"
+    return {prefix + name: column for name, column in ours.items()}
 
 
 def absent_columns(wanted: Sequence[str], names: Sequence[str], source: str) -> str:

@@ -31,8 +31,8 @@ from gapa_lightning.datamodules.tables.summary import describe_columns, screen, 
 from gapa_lightning.errors import GAPAError, GAPAWarning
 from gapa_lightning.storage.records import Record
 
-SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
-LEAST_ROWS = {"train": 10, "val": 10, "test": 1}
+SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test", "new": "newly labelled"}
+LEAST_ROWS = {"train": 10, "val": 10, "test": 1, "new": 1}
 
 
 class LearntTable(Record, schema="table"):
@@ -82,17 +82,24 @@ def read_again(path: TableSource, options: TableOptions, learnt: LearntTable) ->
 
 
 def read_held_out(
-    path: TableSource, split: str, options: TableOptions, learnt: LearntTable
-) -> dict[str, TableRows]:
+    path: TableSource,
+    split: str,
+    options: TableOptions,
+    learnt: LearntTable,
+    calibrated_on: Origin | None = None,
+) -> tuple[dict[str, TableRows], np.ndarray]:
+    """The rows, and their hashes."""
     file, chunk, parsed = with_all_problems(partial(_read_encoded, path, learnt.encoding), options)
-    found, share = learnt.origin.training_rows(learnt.encoding.row_hashes(parsed))
-    if share:
-        which = f": about {share:.0%} of its rows, such as {which_rows(chunk.rows[found[:3]])}" * (share < 1)
-        raise GAPAError(
-            f"{path} holds the rows that the network was trained on{which}. Its errors are too small there. "
-            f"Use other rows for {SPLIT_NAMES[split]}."
-        )
-    return _splits(file, chunk, parsed, learnt, {split: np.ones(len(chunk), bool)})
+    hashes = learnt.encoding.row_hashes(parsed)
+    known = {"the network was trained on": learnt.origin, "the calibration has learnt from": calibrated_on}
+    for use, origin in known.items():
+        if origin is not None and (shared := origin.shared_rows(hashes))[1]:
+            which = f": about {shared[1]:.0%} of its rows, such as {which_rows(chunk.rows[shared[0][:3]])}"
+            raise GAPAError(
+                f"{path} holds the rows that {use}{which * (shared[1] < 1)}. They would make the errors seem "
+                "better known or smaller than they are. Use only other rows."
+            )
+    return _splits(file, chunk, parsed, learnt, {split: np.ones(len(chunk), bool)}), hashes
 
 
 def _labelled_rows(file: TableFile, missing: Markers, *, asking: bool = False) -> Chunk:
@@ -173,7 +180,8 @@ def _splits(
 ) -> dict[str, TableRows]:
     encoding, structure = learnt.encoding, learnt.structure or Structure()
     entities = structure.entities(chunk, encoding, parsed)
-    screening = screen(encoding, chunk, parsed)
+    # The training file keeps the rows that the fit had.
+    screening = screen(encoding, chunk, parsed, file.options.keep_extremes and "train" not in masks)
     kept = {split: mask & screening.usable(split) for split, mask in masks.items() if mask.any()}
     sizes = {split: int(mask.sum()) for split, mask in kept.items()}
     shares = ", ".join(f"{size:,} {SPLIT_NAMES[split]}" for split, size in sizes.items())

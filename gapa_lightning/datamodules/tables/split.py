@@ -10,7 +10,7 @@ import numpy as np
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.records import Record
 
-WITNESSES = 2**13
+WITNESSES, LEAST_WITNESSES = 2**13, 20
 # A file may share this much more with training than chance explains, and this many rows or standard errors.
 TOLERATED_SHARE, TOLERATED_ROWS, STANDARD_ERRORS = 0.02, 2, 4
 
@@ -84,40 +84,58 @@ class Origin(Record, schema="origin"):
 
     Attributes:
         digest: Of all the file's values.
-        witnesses: The smallest hashes of the training rows that the file holds only once.
+        witnesses: The smallest hashes of the training rows that the file holds only once. They are packed
+            as text, which a checkpoint writes faster than the list that version 2 has.
         chance: How often a new row repeats such a row, as it does where there are few possible rows.
     """
 
     digest: str
-    witnesses: list[int]
+    witnesses: str | list[int]
     chance: float
 
     @classmethod
     def of(cls, hashes: np.ndarray, train: np.ndarray) -> "Origin":
         distinct, first, counts = np.unique(hashes, return_index=True, return_counts=True)
-        # Halved, they fit a signed 64-bit integer.
-        witnesses = distinct[(counts == 1) & train[first]][:WITNESSES] >> 1
         # Good and Turing's estimate.
-        return cls(_digest(hashes), witnesses.tolist(), float((counts[counts == 2]).sum() / len(hashes)))
+        chance = float(counts[counts == 2].sum() / len(hashes))
+        return cls(_digest(hashes), _packed(distinct[(counts == 1) & train[first]] >> 1), chance)
+
+    def for_later(self, hashes: np.ndarray, earlier: "Origin | None") -> "Origin | None":
+        """That of later rows and `earlier` ones together. None for a table whose rows repeat by chance."""
+        if self.chance > TOLERATED_SHARE / 2 or len(self._hashes) < LEAST_WITNESSES:
+            return None
+        return Origin("", _packed(np.union1d(hashes >> 1, earlier._hashes if earlier else hashes[:0])), 0.0)
 
     def is_same_file(self, hashes: np.ndarray) -> bool:
         return _digest(hashes) == self.digest
 
-    def training_rows(self, hashes: np.ndarray) -> tuple[np.ndarray, float]:
-        """The places of another file's rows that are witnesses, and the share of training rows in the file.
+    def shared_rows(self, hashes: np.ndarray) -> tuple[np.ndarray, float]:
+        """The places of another file's rows that are witnesses, and the share of such rows in that file.
 
         The share is 0 where chance explains it.
         """
-        witnesses = np.array(self.witnesses, np.uint64)
+        witnesses = self._hashes
         found = np.flatnonzero(np.isin(hashes >> 1, witnesses))
         if self.is_same_file(hashes):
             return found, 1.0
-        # Only rows with a hash as small as the witnesses' can be recognised. They are a random sample.
-        checked = max(1, int((hashes >> 1 <= witnesses.max(initial=0)).sum()))
+        # Where there were more rows than witnesses, only those with so small a hash can be recognised.
+        is_sample = isinstance(self.witnesses, list) or len(witnesses) == WITNESSES
+        checked = max(1, int((hashes >> 1 <= witnesses.max(initial=0)).sum()) if is_sample else len(hashes))
         error = STANDARD_ERRORS * math.sqrt(self.chance * (1 - self.chance) / checked)
         tolerated = self.chance + max(TOLERATED_SHARE, TOLERATED_ROWS / checked, error)
         share = len(found) / checked
         return found, share if share > tolerated else 0.0
+
+    @property
+    def _hashes(self) -> np.ndarray:
+        """Halved, so that version 2's fitted a signed 64-bit integer."""
+        if isinstance(self.witnesses, list):
+            return np.array(self.witnesses, np.uint64)
+        return np.frombuffer(base64.b64decode(self.witnesses), "<u8")
+
+
+def _packed(ordered: np.ndarray) -> str:
+    return base64.b64encode(ordered[:WITNESSES].astype("<u8").tobytes()).decode()
 
 
 def _digest(hashes: np.ndarray) -> str:

@@ -32,7 +32,7 @@ class Screening:
         return ~(self.odd_target | (self.odd_input & (split != "test")))
 
 
-def screen(encoding: Encoding, chunk: Chunk, parsed: Parsed) -> Screening:
+def screen(encoding: Encoding, chunk: Chunk, parsed: Parsed, keep_extremes: bool) -> Screening:
     odd_target, odd_input, warnings = np.zeros(len(chunk), bool), np.zeros(len(chunk), bool), []
     for column in encoding.targets + encoding.inputs:
         values, is_target = column.values(parsed), column in encoding.targets
@@ -43,7 +43,7 @@ def screen(encoding: Encoding, chunk: Chunk, parsed: Parsed) -> Screening:
                 warnings.append(
                     f"Set aside {which_rows(chunk.rows[odd])}: no training row has the class {classes}."
                 )
-        elif (odd := column.is_extreme(values)).any():
+        elif not keep_extremes and (odd := column.is_extreme(values)).any():
             (odd_target if is_target else odd_input)[odd] = True
             worst = np.flatnonzero(odd)[np.argsort(-np.abs(values[odd] - column.centre), kind="stable")]
             shown = ", ".join(f"row {chunk.rows[i]} ({shown_value(column, values[i])})" for i in worst[:5])

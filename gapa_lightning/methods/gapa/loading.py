@@ -16,45 +16,21 @@ from gapa_lightning.storage.formats import kind_of, upgraded
 from gapa_lightning.storage.naming import find_calibration, near, not_found_error
 
 
-def load(path: StrPath, model: nn.Module, **code: Any) -> GAPA:
-    """Read a saved calibration, or find the one that belongs to a checkpoint.
-
-    Args:
-        path: A file that `gapa.save` or `GAPACallback` wrote, a checkpoint of a run with that callback, or a
-            `GAPAModule` checkpoint. A run's folder may have been moved.
-        model: The network, already holding the weights that were calibrated. Other weights are refused.
-        **code: What the fit was given and a file cannot hold: `predict`, a function as `output` and, for
-            `gapa.predict`, `unpack` or a `datamodule` that has batch hooks.
-
-    Returns:
-        A `GAPA` around `model`, on the model's device.
-
-    Example:
-        >>> import torch
-        >>> import gapa_lightning as gl
-        >>> from gapa_lightning.datamodules import ToyDataModule
-        >>> data = ToyDataModule()
-        >>> model = torch.nn.Sequential(torch.nn.Linear(1, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
-        >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
-        >>> gapa.save("uncertainty.pt")
-        >>> x = torch.zeros(5, 1)
-        >>> torch.equal(gl.load("uncertainty.pt", model)(x).std, gapa(x).std)
-        True
-    """
-    for name in code:
-        if name not in ("predict", "target", "unpack", "output", "datamodule"):
-            raise TypeError(f"gl.load got the unknown argument {name!r}.")
+def read_calibration(path: StrPath) -> dict[str, Any]:
     try:
-        content = read_torch_file(path)
+        return read_torch_file(path)
     except UnsafeFile:
         # A checkpoint that holds objects is not opened. The model's own weights name its calibration.
         if Path(path).suffix != ".ckpt":
             raise
-        content = {"state_dict": None}
+        return {"state_dict": None}
+
+
+def gapa_in(content: dict[str, Any], path: StrPath, model: nn.Module, code: UserCode) -> GAPA:
     if "state_dict" in content:
-        gapa = _of_checkpoint(path, content["state_dict"], model, UserCode(code))
+        gapa = _of_checkpoint(path, content["state_dict"], model, code)
     else:
-        gapa = restore(content, model, str(path), UserCode(code))
+        gapa = restore(content, model, str(path), code)
     for name in ("predict", "output"):
         gapa._network.needed(name)
     return gapa
