@@ -32,9 +32,11 @@ from gapa_lightning.methods.gapa.setup import FitSetup
 from gapa_lightning.methods.options import GAPAOptions, takes
 from gapa_lightning.methods.study import user_code
 from gapa_lightning.modules import trainer_data as data
+from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.modules.scoreboard import Scoreboard
 from gapa_lightning.modules.trainer_data import check_strategy, ranks_of
+from gapa_lightning.modules.trials import network_trials
 from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS, no_validation_error
 from gapa_lightning.observe.loading.reader import RawBatch, Reader, check_rereadable, is_in_memory
 from gapa_lightning.observe.loading.unpacking import check_forward
@@ -244,7 +246,9 @@ class GAPACallback(EitherCallback):
             train = data.training_reader(trainer, trainer.fit_loop.total_batch_idx + 1)
             setup = self._study(trainer, model, train)
             _check_copy(pl_module, frozen_copy(pl_module), setup)
-            fitted = fit_free(setup, train)
+            members = model._members if isinstance(model, BackboneModule) else None
+            trials = network_trials(train, setup.val, trainer.global_step, members)
+            fitted = fit_free(replace(setup, trials=trials), train)
         # Like the user's module, the copy ends the fit on the CPU.
         return GAPA(model.to(pl_module.device), fitted, setup.network.code)
 

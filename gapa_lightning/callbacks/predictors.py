@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gapa_lightning.callbacks.gapa import GAPACallback
 from gapa_lightning.compat.lightning import callbacks_of
+from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.core.rows import Rows
 from gapa_lightning.errors import GAPAError
@@ -52,6 +53,12 @@ def predicted_batch(trainer: Trainer, pl_module: LightningModule, batch: RawBatc
     if isinstance(pl_module, PredictorModule):
         return pl_module._predict(pl_module._splitter.inputs(batch, predicting=True))
     return _gapa_callback(trainer)._watched.predicted
+
+
+def calibration_of(trainer: Trainer, pl_module: LightningModule) -> Calibration | None:
+    if isinstance(pl_module, PredictorModule):
+        return pl_module._calibrated._request().earlier
+    return _gapa_callback(trainer).gapa._request().earlier
 
 
 def _gapa_callback(trainer: Trainer) -> GAPACallback:

@@ -14,6 +14,7 @@ from gapa_lightning.core.copula import Copula
 from gapa_lightning.core.familiarity import Familiarity
 from gapa_lightning.core.missing import Missing
 from gapa_lightning.core.noise.law import NoiseLaw
+from gapa_lightning.core.widening import Widening
 from gapa_lightning.storage.records import Record
 
 # Far from the data the variance gains this many times the baseline's: four times the width in all.
@@ -62,6 +63,8 @@ class Calibration(Record, schema="calibration"):
     missing: Missing | None = None
     # The option as it was given, which a repair keeps.
     class_offsets: bool | None = None
+    # A table's.
+    widening: Widening | None = None
 
     @property
     def weights(self) -> Tensor:

@@ -25,12 +25,14 @@ def fit_calibration(
     request: Request,
     spread: float | None = None,
     examples: ValidationRows | None = None,
+    more: ValidationRows | None = None,
 ) -> Calibration:
     """Fit θ and the noise law, then score the reserved rows for conformal prediction.
 
     Args:
         spread: The size of the training data in the distance's units. Given, the distance adds variance.
         examples: Whole examples in the output's shape, where `rows` are positions and they have one shape.
+        more: Further rows for θ and the noise law alone.
     """
     task, shape = layout.task, layout.channel_shape
     task.check_request(request, layout.channels)
@@ -41,7 +43,9 @@ def fit_calibration(
     if request.earlier is not None:
         earlier = request.earlier.to("cpu").reshaped([layout.channels], not task.has_classes)
         request = replace(request, earlier=earlier)
-    fitted, reserved = _fit(task, screened[~rows.reserved], request, spread), rows[rows.reserved]
+    fitting = screened[~rows.reserved]
+    fitting = fitting if more is None else fitting.joined(task.screened(more))
+    fitted, reserved = _fit(task, fitting, request, spread), rows[rows.reserved]
     prediction = _predicted(
         fitted, OutputLayout(layout.task_name, 2, [rows.output.shape[1]], False), reserved
     )

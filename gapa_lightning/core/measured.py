@@ -7,6 +7,9 @@ from torch import Tensor
 
 from gapa_lightning.core.conformal import is_reserved
 
+# A quarter of fewer entities would be one or none.
+LEAST_GROUPS = 8
+
 
 @dataclass(frozen=True)
 class ValidationRows:
@@ -26,6 +29,7 @@ class ValidationRows:
             and `target` is 0. These are the logs of the bins' sizes, shaped like `output`.
         classes: The true classes then, `(rows, 1)`.
         hashes: By which each row's example is recognised in the training data, `(rows, 1)`.
+        group: `(rows,)`. Rows of one entity share a number, and these count up from 0.
     """
 
     output: Tensor
@@ -40,6 +44,7 @@ class ValidationRows:
     log_counts: Tensor | None = None
     classes: Tensor | None = None
     hashes: Tensor | None = None
+    group: Tensor | None = None
 
     def __getitem__(self, rows: Tensor | slice) -> "ValidationRows":
         parts = {name: part for name, part in vars(self).items() if part is not None and name != "own_noise"}
@@ -47,7 +52,19 @@ class ValidationRows:
 
     @property
     def reserved(self) -> Tensor:
-        return is_reserved(self.place)
+        return is_reserved(self.units)
+
+    @property
+    def units(self) -> Tensor:
+        """`(rows,)`: numbers for the examples or entities that are held out together."""
+        return self.place if self.group is None or self.group.max() + 1 < LEAST_GROUPS else self.group
+
+    def joined(self, other: "ValidationRows") -> "ValidationRows":
+        """These rows, and then the other's."""
+        names = [name for name, part in vars(self).items() if part is not None and name != "own_noise"]
+        return replace(
+            self, **{name: torch.cat([getattr(self, name), getattr(other, name)]) for name in names}
+        )
 
     @property
     def rounding(self) -> Tensor:

@@ -10,6 +10,7 @@ from gapa_lightning.core.fitted import Calibration, Measurement
 from gapa_lightning.core.layout import OutputLayout
 from gapa_lightning.core.noise.law import Conditions, NoiseLaw
 from gapa_lightning.core.prediction import AnyPrediction
+from gapa_lightning.core.rows import Inputs
 from gapa_lightning.core.tasks.base import OutputBatch
 from gapa_lightning.errors import GAPAWarning
 
@@ -20,6 +21,7 @@ def predict(
     mean: Tensor,
     measured: Measurement,
     position: Tensor | None = None,
+    inputs: Inputs | None = None,
 ) -> AnyPrediction:
     """`mean` is the model's output. `position` gives each row's step, where the rows are positions."""
     raw, distance, features, unpadded = measured
@@ -48,6 +50,10 @@ def predict(
             floor = highest_floor * unfamiliar
     elif features is not None:
         features = features.view(-1, *[1] * (mean.ndim - 1), features.shape[-1])
+    if calibration.widening is not None and inputs is not None:
+        floor = calibration.widening.floor(
+            inputs.tensors()[0], mean, raw.new_zeros(()) if floor is None else floor
+        )
     if position is None and noise is not None and noise.steps:
         position = _steps(noise, layout, mean)
     total = layout.task.pooled(added, layout.class_axis) + constant

@@ -63,7 +63,7 @@ class Method(ABC):
             if mean.ndim < raw.ndim:
                 # The model has squeezed a batch of one.
                 measurement = measurement._replace(raw=raw.reshape(raw.shape[raw.ndim - mean.ndim :]))
-            return predict(calibration, self.layout, mean, measurement)
+            return predict(calibration, self.layout, mean, measurement, inputs=inputs)
 
 
 def labelled_rows(layout: OutputLayout, target: Tensor, unpadded: Tensor | None) -> Tensor:

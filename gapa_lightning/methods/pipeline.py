@@ -21,8 +21,10 @@ from gapa_lightning.core.noise.law import GAUSSIAN
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.rows import Rows
 from gapa_lightning.core.tasks.base import Request
+from gapa_lightning.core.widening import Widening
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.method import Method
+from gapa_lightning.methods.trials import NO_TRIALS, Trials
 from gapa_lightning.methods.validation import Validation, read_validation
 from gapa_lightning.observe.inspection import no_validation_error
 from gapa_lightning.observe.loading.reader import Reader, as_loaders
@@ -33,15 +35,17 @@ from gapa_lightning.storage.files import StrPath, read_torch_file, write_torch_f
 from gapa_lightning.storage.formats import stamp, upgraded
 
 
-def calibrate(method: Method, found: Validation, request: Request) -> Calibration:
+def calibrate(method: Method, found: Validation, request: Request, trials: Trials = NO_TRIALS) -> Calibration:
     for note in found.notes * (not request.quiet):
         rank_zero_info(f"GAPA: {note}")
     # Given bounds need only hold for the rows that the law is fitted to.
     given = request.bounds is not None or request.earlier is not None
     extents = [] if given else [extent for extent in (method.extent, found.extent) if extent is not None]
     request = replace(request, extent=extent_of(*extents) if extents else None)
-    calibration = fit_calibration(method.layout, found.rows, request, method.spread, found.examples)
-    return replace(calibration, missing=found.missing).to(method.device)
+    rows = found.rows if trials.groups is None else replace(found.rows, group=trials.groups[found.rows.place])
+    more = None if trials.out_of_fold is None else trials.out_of_fold.measured(method, rows, request)
+    calibration = fit_calibration(method.layout, rows, request, method.spread, found.examples, more)
+    return trials.widened(replace(calibration, missing=found.missing).to(method.device), method, rows)
 
 
 def repair_request(earlier: Calibration) -> Request:
@@ -61,6 +65,15 @@ def read_alone(network: BoundCall, task: str, loader: Any) -> Reader:
     model, datamodule = network.model, network.needed("datamodule")
     transfer = partial(transferred_alone, model, device=device_of(model), datamodule=datamodule)
     return Reader("validation", loaders, transfer, Ranks()).using(Splitter(network, task).validation)
+
+
+def _with_widening(
+    rows: Iterable[Rows], earlier: Calibration | None
+) -> tuple[Iterable[Rows], Widening | None]:
+    """The rows, and the widening that is left once a calibration has learnt from them."""
+    if earlier is None or earlier.widening is None or not (rows := list(rows)):
+        return rows, None
+    return rows, earlier.widening.after(torch.cat([batch.inputs.tensors()[0] for batch in rows]))
 
 
 def check_fingerprint(own: str, stored: str, source: str) -> None:
@@ -118,9 +131,9 @@ class Calibrated(ABC):
             law = request.earlier and request.earlier.noise
             steps = law.steps > 0 if isinstance(law, LAWS[request.noise]) else None
             with method.running():
-                rows = self._rows(loader)
+                rows, widening = _with_widening(self._rows(loader), request.earlier)
             found = read_validation(method, rows, Ranks(), request, steps=steps)
-            return self._with(calibrate(method, found, request))
+            return self._with(replace(calibrate(method, found, request), widening=widening))
 
     def save(self, path: StrPath) -> None:
         """Write what was fitted, without a network's weights.

@@ -15,7 +15,7 @@ from gapa_lightning.compat.lightning import training_data
 from gapa_lightning.compat.twins import EitherModule
 from gapa_lightning.errors import GAPAError, check_choice, check_positive
 from gapa_lightning.modules.best_epoch import BestEpoch
-from gapa_lightning.modules.folds import TrainingRows, fold_masks
+from gapa_lightning.modules.folds import Folds, TrainingRows
 from gapa_lightning.modules.recipes import (
     CLASS_SHRINKAGE,
     DEFAULT_EPOCHS,
@@ -28,6 +28,7 @@ from gapa_lightning.modules.recipes import (
 from gapa_lightning.modules.scaling import flat_pair, measure_scaling
 from gapa_lightning.modules.table_network import ColumnEmbedding, TableNetwork
 from gapa_lightning.modules.trainer_data import flattened
+from gapa_lightning.modules.trials import Members
 from gapa_lightning.observe.loading.reader import real_rows
 from gapa_lightning.storage.formats import stamp, upgraded
 
@@ -82,6 +83,7 @@ class BackboneModule(EitherModule):
     # A pickle from before there were recipes has none of these.
     recipe = "plain"
     _best: BestEpoch | None = None
+    _folds: Folds | None = None
     _shrinkage = SHRINKAGE
 
     def __init__(
@@ -212,8 +214,8 @@ class BackboneModule(EitherModule):
         if rows.count and not self.network:
             sample = (rows.sample() - scaling.input_mean.float()) / scaling.input_scale.float()
             embedding = ColumnEmbedding.from_sample(sample)
-        scaling, embedding, self._common = self.trainer.strategy.broadcast(
-            (scaling, embedding, rows.common())
+        scaling, embedding, self._folds = self.trainer.strategy.broadcast(
+            (scaling, embedding, rows.folds(loader, cast))
         )
         # Weights that were trained before only make sense with the scalers that they had then.
         if not self.network:
@@ -331,11 +333,29 @@ class BackboneModule(EitherModule):
         """Each member learns on its own, and is scored on the training rows that it leaves out."""
         x, y = flat_pair(batch)
         self._shrinkage = SHRINKAGE if y.is_floating_point() else CLASS_SHRINKAGE
-        outputs = torch.addcmul(self.target_mean, network.members(self._standardised(x)), self.target_scale)
+        outputs = self._member_outputs(network, x)
         losses = self._scores(outputs.flatten(0, 1), y.repeat_interleave(outputs.shape[1], 0))["loss"]
-        trained, scored = (mask.flatten() for mask in fold_masks(x, y, self._common))
+        assert self._folds is not None
+        trained, scored = (mask.flatten() for mask in self._folds.masks(x, y))
         self._left_out += torch.stack([(losses.detach().float() * scored).sum(), scored.float().sum()])
         return (losses * trained).sum() / trained.sum()
+
+    def _member_outputs(self, network: TableNetwork, x: Tensor) -> Tensor:
+        return torch.addcmul(self.target_mean, network.members(self._standardised(x)), self.target_scale)
+
+    @property
+    def _members(self) -> Members | None:
+        """For `table_trials`, if this fit's members have each left out a fold."""
+        network, folds, like = self.network, self._folds, self.input_mean
+        ours = all(
+            getattr(type(self), name) is getattr(BackboneModule, name)
+            for name in ("forward", "training_step")
+        )
+        if not (ours and isinstance(network, TableNetwork) and folds and like.dtype is torch.float32):
+            return None
+        return torch.no_grad()(
+            lambda x, y, *_: (self._member_outputs(network, x.to(like)).cpu(), folds.of(x, y))
+        )
 
     def training_step(self, batch: Any) -> Tensor:
         # The members' own outputs would pass a subclass's forward by.

@@ -1,6 +1,7 @@
 """Error bars for any trained `torch.nn.Module`, in one call."""
 
 import sys
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
@@ -15,6 +16,7 @@ from gapa_lightning.methods.gapa.model import GAPA
 from gapa_lightning.methods.gapa.setup import FitSetup
 from gapa_lightning.methods.gapa.training import STEPS, fit_variational
 from gapa_lightning.methods.options import GAPAOptions, takes
+from gapa_lightning.modules.trials import network_trials
 from gapa_lightning.observe.inspection import no_validation_error
 from gapa_lightning.observe.loading.reader import Reader, as_loaders, check_rereadable, chosen_loaders
 from gapa_lightning.observe.tracing.borrowing import borrowed, device_of
@@ -87,6 +89,7 @@ def fit(
         # A LightningModule's batch hooks see it in eval mode.
         with borrowed(network):
             setup = FitSetup.study(network, val, checked, trainer_of(model), checked.code, train=train)
+            setup = replace(setup, trials=network_trials(train, setup.val))
             if method == "free":
                 return GAPA(model, fit_free(setup, train), setup.network.code)
             fitted = fit_variational(setup, train, data["training"][0], steps or STEPS)

@@ -1,14 +1,19 @@
 """Which training rows each member of the table network leaves out, so that they can score it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from gapa_lightning.core.sampling import Sample, hash_rows, scramble
 from gapa_lightning.modules.scaling import are_images, flat_pair
+from gapa_lightning.modules.table_data import table_rows
 from gapa_lightning.modules.table_network import MEMBERS
+
+if TYPE_CHECKING:
+    from gapa_lightning.datamodules.tables.datasets import TableRows
 
 # Quantiles come from a sample of the rows, which is smaller where they are wide.
 SAMPLED_ROWS, SAMPLED_VALUES = 10_000, 10_000_000
@@ -21,14 +26,46 @@ def row_hashes(x: Tensor, y: Tensor) -> Tensor:
     return hash_rows(torch.cat([x.float(), y.float()], 1).view(torch.int32))
 
 
-def fold_masks(x: Tensor, y: Tensor, common: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether each member trains on each row, and whether it is scored on it. Both are `(batch, members)`.
+@dataclass(frozen=True)
+class Folds:
+    """A row's fold follows from its hash, unless it is among the sorted `hashes`, which have `folds`.
 
     A `common` row is scored although it was trained on, since new data will hold copies of it too.
     """
-    hashes = row_hashes(x, y)
-    scored = (hashes % MEMBERS)[:, None] == torch.arange(MEMBERS, device=x.device)
-    return ~scored | torch.isin(hashes, common.to(x.device))[:, None], scored
+
+    common: Tensor
+    hashes: Tensor | None = None
+    folds: Tensor | None = None
+
+    @classmethod
+    def by_entity(cls, rows: "TableRows", entities: Tensor, cast: Callable[[Any], Any]) -> "Folds":
+        """A member leaves out whole entities, or it would be scored on those that it knows by heart."""
+        batches = (rows.__getitems__(part.tolist()) for part in torch.arange(len(rows)).split(SAMPLED_ROWS))
+        hashes, order = torch.cat([row_hashes(*cast(batch)) for batch in batches]).sort(stable=True)
+        distinct = torch.stack([hashes, entities[order]]).unique(dim=1)[0]
+        return cls(_common(distinct), hashes, entities[order] % MEMBERS)
+
+    def of(self, x: Tensor, y: Tensor) -> Tensor:
+        """`(batch,)`."""
+        return self._of(row_hashes(x, y))
+
+    def masks(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each member trains on each row, and whether it is scored on it: `(batch, members)` each."""
+        hashes = row_hashes(x, y)
+        scored = self._of(hashes)[:, None] == torch.arange(MEMBERS, device=x.device)
+        return ~scored | torch.isin(hashes, self.common.to(x.device))[:, None], scored
+
+    def _of(self, hashes: Tensor) -> Tensor:
+        if self.hashes is None or self.folds is None:
+            return hashes % MEMBERS
+        own = hashes.cpu()
+        places = torch.searchsorted(self.hashes, own).clamp_max(len(self.hashes) - 1)
+        return self.folds[places].where(self.hashes[places] == own, own % MEMBERS).to(hashes.device)
+
+
+def _common(hashes: Tensor) -> Tensor:
+    distinct, counts = hashes.unique(return_counts=True)
+    return distinct[counts >= MANY_COPIES]
 
 
 class TrainingRows:
@@ -54,7 +91,9 @@ class TrainingRows:
         """Inputs, `(rows, inputs)`."""
         return Sample.merged([self._sample])[0]
 
-    def common(self) -> Tensor:
-        """The hashes of the rows that have many copies."""
-        hashes, counts = torch.cat(self._hashes).unique(return_counts=True)
-        return hashes[counts >= MANY_COPIES]
+    def folds(self, loader: Any, cast: Callable[[Any], Any]) -> Folds:
+        table = table_rows([loader])
+        # An entity that is an input has to be learnt by every member.
+        if self.count and table is not None and table.entities is not None and not table.entity_inputs:
+            return Folds.by_entity(table, torch.from_numpy(table.entities), cast)
+        return Folds(_common(torch.cat(self._hashes)))

@@ -24,6 +24,7 @@ from gapa_lightning.methods.gapa.variational_search import VariationalSearch
 from gapa_lightning.methods.options import GAPAOptions, takes
 from gapa_lightning.modules.frozen import FrozenBackboneModule
 from gapa_lightning.modules.trainer_data import training_loaders, training_reader, validation_reader
+from gapa_lightning.modules.trials import network_trials
 from gapa_lightning.observe.loading.reader import RawBatch, real_rows
 from gapa_lightning.observe.steps.splitter import Splitter
 from gapa_lightning.observe.tracing.borrowing import borrowed
@@ -124,12 +125,14 @@ class GAPAModule(FrozenBackboneModule):
         if len(training_loaders(trainer)) != 1:
             raise GAPAError("GAPAModule trains on one loader. Join the data sets with ConcatDataset.")
         val = validation_reader(trainer, self.options.calibrate_on)
+        train = training_reader(trainer, self._total_steps)
         if self._search is None:
-            train = training_reader(trainer, self._total_steps)
-            self._setup = FitSetup.study(backbone, val, self.options, trainer, self._code, train=train)
+            setup = FitSetup.study(backbone, val, self.options, trainer, self._code, train=train)
+            self._setup = replace(setup, trials=network_trials(train, setup.val))
             self._search = VariationalSearch.start(self._setup, train)
         else:
-            self._setup = FitSetup.resume(backbone, self._search.plan, val, self.options, trainer)
+            setup = FitSetup.resume(backbone, self._search.plan, val, self.options, trainer)
+            self._setup = replace(setup, trials=network_trials(train, setup.val))
             self._search = self._search.resumed(self._setup)
             self._forget()
             if trainer.ckpt_path is None:

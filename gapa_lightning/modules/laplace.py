@@ -18,6 +18,7 @@ from gapa_lightning.methods.options import CalibrationOptions, takes
 from gapa_lightning.methods.study import study
 from gapa_lightning.modules.frozen import FrozenBackboneModule
 from gapa_lightning.modules.trainer_data import training_reader, validation_reader
+from gapa_lightning.modules.trials import network_trials
 from gapa_lightning.observe.tracing.call import BoundCall, Call, UserCode
 from gapa_lightning.storage.files import StrPath
 
@@ -119,7 +120,7 @@ class LaplaceModule(FrozenBackboneModule):
         val = validation_reader(trainer, self.options.calibrate_on)
         setup = study(self.network, val, self.options, trainer, self._code, train)
         own = LaplaceOptions(self.method, self.inducing_points, self.train_rows, self.val_rows, self.seconds)
-        self._fitted = fit_laplace(setup, train, own).to("cpu")
+        self._fitted = fit_laplace(setup, train, own, network_trials(train, setup.val)).to("cpu")
         self._forget()
 
     def fitted_state(self) -> dict[str, Any] | None:

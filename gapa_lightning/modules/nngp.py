@@ -1,6 +1,7 @@
 """The NNGP as a LightningModule."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal, Self
 
 from lightning.pytorch import LightningModule, Trainer
@@ -22,7 +23,14 @@ from gapa_lightning.methods.nngp.memory import budget, check_memory
 from gapa_lightning.methods.nngp.model import NNGP
 from gapa_lightning.methods.nngp.relevance import describe
 from gapa_lightning.modules.predictor import PredictorModule
-from gapa_lightning.modules.trainer_data import check_strategy, ranks_of, training_reader, validation_reader
+from gapa_lightning.modules.trainer_data import (
+    check_strategy,
+    ranks_of,
+    training_loaders,
+    training_reader,
+    validation_reader,
+)
+from gapa_lightning.modules.trials import gp_trials, loaders_of
 from gapa_lightning.observe.loading.reader import Reader
 from gapa_lightning.observe.tracing.call import BoundCall, UserCode
 
@@ -155,14 +163,18 @@ class NNGPModule(PredictorModule):
     def on_train_start(self) -> None:
         trainer = self.trainer
         x, y = self._read(training_reader(trainer, STREAM_BATCHES), bounded=True)
-        validation = None
+        validation, validation_loaders = None, []
         if has_validation(trainer):
-            validation = self._read(validation_reader(trainer), bounded=False)
+            reader = validation_reader(trainer)
+            validation, validation_loaders = self._read(reader, bounded=False), loaders_of(reader)
         self.nngp.sharded = trainer.world_size > 1
+        self.nngp._trials = partial(
+            gp_trials, training_loaders(trainer), validation_loaders, ranks_of(trainer)
+        )
         try:
             self.nngp.fit(x, y, validation)
         finally:
-            self.nngp.sharded = False
+            self.nngp.sharded, self.nngp._trials = False, None
         kernel = self.nngp.kernel
         figures = {
             "depth": kernel.depth,

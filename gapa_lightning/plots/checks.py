@@ -191,9 +191,9 @@ def draw_reliability(ax: Axes, table: pd.DataFrame) -> None:
 
 
 def draw_group_coverage(ax: Axes, groups: pd.DataFrame) -> None:
-    """`groups` has `count` and `hits` for each label. The bars are 95% confidence intervals."""
-    shares, places = (groups["hits"] / groups["count"]).to_numpy(), np.arange(len(groups))
-    bounds = np.array([share_bounds(*pair) for pair in zip(groups["hits"], groups["count"], strict=True)])
+    """`groups` is from `group_coverage`. The bars are 95% confidence intervals."""
+    shares, places = groups["share"].to_numpy(), np.arange(len(groups))
+    bounds = np.array([share_bounds(s * n, n) for s, n in zip(shares, groups["independent"], strict=True)])
     ax.axvline(LEVEL, **IDEAL)
     ax.errorbar(shares, places, xerr=np.abs(bounds.T - shares), fmt="o", color="C0", markersize=4)
     ax.set_yticks(places, [printable(label) for label in groups.index], parse_math=False)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pandas as pd
-from scipy.stats import beta
+from scipy.stats import beta, t
 from torch import Tensor
 
 from gapa_lightning.core.prediction import Prediction
@@ -36,6 +36,23 @@ def share_bounds(hits: float, count: float, confidence: float = 0.95) -> tuple[f
     return float(low), float(beta.ppf(1 - tail, hits + 1, count - hits) if hits < count else 1)
 
 
+def independent_count(table: pd.DataFrame, hits: pd.Series) -> float:
+    """How many independent outcomes would tell the share of `hits` as exactly as this table's do.
+
+    An example's outputs count as one. Rows of one `entity` count for less the more they err together, and few
+    entities for less again, since they say little of that (Korn and Graubard, 1998).
+    """
+    examples = table["example"].nunique()
+    if "entity" not in table or (entities := table["entity"].nunique()) == examples:
+        return examples
+    share = hits.mean()
+    spread = ((hits - share).groupby(table["entity"]).sum() ** 2).sum() / len(table) ** 2
+    if entities == 1 or spread == 0:
+        return entities
+    count = min(examples, share * (1 - share) / spread * (entities - 1) / entities)
+    return max(1, count * (t.ppf(0.975, examples - 1) / t.ppf(0.975, entities - 1)) ** 2)
+
+
 def equal_bins(values: pd.Series, most: int = 10, least_rows: int = 25) -> np.ndarray:
     """Bin numbers that give each bin about as many rows, and keep equal values together."""
     bins = max(1, min(most, len(values) // least_rows))
@@ -43,6 +60,11 @@ def equal_bins(values: pd.Series, most: int = 10, least_rows: int = 25) -> np.nd
 
 
 def group_coverage(table: pd.DataFrame, groups: np.ndarray | pd.Categorical) -> pd.DataFrame:
-    """For each group, its `count` of outcomes and its `hits`."""
-    grouped = pd.DataFrame({"covered": table["covered"].to_numpy(), "group": groups}).groupby("group")
-    return grouped.agg(count=("covered", "size"), hits=("covered", "sum"))
+    """For each group, its `count` of outcomes, the `share` covered, and how many count as `independent`."""
+    grouped = (
+        table.filter(["covered", "example", "entity"]).assign(group=groups).groupby("group", observed=True)
+    )
+    found = grouped.agg(count=("covered", "size"), share=("covered", "mean"))
+    if "entity" not in table:
+        return found.assign(independent=found["count"])
+    return found.assign(independent=[independent_count(part, part["covered"]) for _, part in grouped])

@@ -27,7 +27,7 @@ SCHEMAS = {
     # The calibration, which all methods share. A noise law is stored with one more key, "law", its name.
     "calibration": Schema(
         "constant baseline familiarity noise conformal",
-        added=_absent("bounds copula offsets class_scores examples missing class_offsets"),
+        added=_absent("bounds copula offsets class_scores examples widening missing class_offsets"),
         **_WEIGHTS,
     ),
     "layout": Schema("ndim channel_shape positional", task="task_name", added={"link": None}),
@@ -41,6 +41,7 @@ SCHEMAS = {
     "bounds": Schema("low high inferred", added=_absent("floor ceiling")),
     "missing": Schema("given low high"),
     "copula": Schema("shape loadings largest conformal"),
+    "widening": Schema("time_input last span growth backtest entity_inputs new_entity"),
     "class scores": Schema("scores counts"),
     "prediction": Schema(_PREDICTION, added=_LATER),
     "regression prediction": Schema(

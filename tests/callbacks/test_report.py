@@ -73,7 +73,7 @@ def classes(rows, temperature=1.0):
 def verdict(prediction, target, set_aside=0):
     table = outcomes(prediction, target)
     findings = judge(table, groupings(table, None), set_aside)
-    return overall(findings).grade, " ".join(finding.text for finding in findings)
+    return overall(findings, "rows").grade, " ".join(finding.text for finding in findings)
 
 
 @pytest.mark.parametrize(

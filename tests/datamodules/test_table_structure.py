@@ -89,7 +89,7 @@ def test_a_group_that_is_an_input_is_tested_on_known_and_new_entities():
     assert (~test["store_id"].isin(train["store_id"])).sum() == 60 == len(test) / 2
     assert val["store_id"].isin(train["store_id"]).all()
     rows = data.test_dataloader().dataset
-    names = [data.feature_names[place] for place in rows.structure.entity_inputs(rows.encoding)]
+    names = [data.feature_names[place] for place in rows.entity_inputs]
     assert sorted(names) == [f"store_id={store}" for store in sorted(train["store_id"].unique())]
 
 

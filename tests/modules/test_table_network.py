@@ -9,7 +9,7 @@ from lightning.pytorch import Callback
 
 import gapa_lightning as gl
 from gapa_lightning.datamodules import TableDataModule
-from gapa_lightning.modules.folds import TrainingRows, fold_masks
+from gapa_lightning.modules.folds import TrainingRows
 from gapa_lightning.modules.recipes import SHRINKAGE
 from gapa_lightning.modules.table_network import ALL_RAMPS, MEMBERS, RAMP_HEIGHT, ColumnEmbedding
 from gapa_lightning.storage.formats import upgraded_config
@@ -81,10 +81,10 @@ def test_each_row_is_left_out_by_one_member_in_any_batch_unless_it_has_many_copi
     x, y = torch.cat([torch.ones(9, 2), torch.randn(500, 2)]), torch.ones(509, 1)
     rows = TrainingRows()
     list(rows.recording([(x, y)], lambda batch: batch))
-    trained, scored = fold_masks(x, y, rows.common())
+    trained, scored = rows.folds(None, None).masks(x, y)
     assert trained[:9].all() and torch.equal(trained[9:], ~scored[9:])
     assert (scored.sum(1) == 1).all() and scored.sum(0).min() > 0.7 * 500 / MEMBERS
-    assert torch.equal(fold_masks(x.flip(0)[:50], y[:50], rows.common())[1], scored.flip(0)[:50])
+    assert torch.equal(rows.folds(None, None).masks(x.flip(0)[:50], y[:50])[1], scored.flip(0)[:50])
 
 
 def test_on_noise_it_stops_early_and_saves_its_best_epoch_whatever_the_validation_rows_hold():

@@ -9,13 +9,15 @@ from matplotlib.figure import Figure
 from torch.utils.data import DistributedSampler, SequentialSampler
 
 from gapa_lightning.callbacks.columns import writing
-from gapa_lightning.callbacks.predictors import check_error_bars, tested_batch
+from gapa_lightning.callbacks.predictors import calibration_of, check_error_bars, tested_batch
 from gapa_lightning.callbacks.report.evidence import Evidence
 from gapa_lightning.callbacks.report.page import Page
+from gapa_lightning.callbacks.report.scope import Scope
 from gapa_lightning.compat.twins import EitherCallback, is_a
-from gapa_lightning.datamodules.tables.datasets import Context, TableRows
+from gapa_lightning.datamodules.tables.datasets import TableRows
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.modules.scoreboard import Scoreboard, without_repeats
+from gapa_lightning.modules.table_data import table_rows
 from gapa_lightning.modules.trainer_data import flattened, ranks_of
 from gapa_lightning.storage.files import StrPath, atomic_write
 from gapa_lightning.storage.locations import inside, location, parent
@@ -91,9 +93,14 @@ class ReportWriter(EitherCallback):
         ranks.from_first(write)
 
     def _write(self, trainer: Trainer, index: int, shares: list[Evidence], scores: dict[str, float]) -> None:
-        context = _context(flattened(trainer.test_dataloaders)[index])
+        rows = _table(flattened(trainer.test_dataloaders)[index])
+        calibration = calibration_of(trainer, trainer.lightning_module)
+        context, scope = (
+            None if rows is None else rows.context,
+            Scope.of(rows, getattr(calibration, "widening", None)),
+        )
         examples, values = sum(share.examples for share in shares), sum(share.values for share in shares)
-        page = Page(*Evidence.merged(shares), scores, context, examples=examples, values=values)
+        page = Page(*Evidence.merged(shares), scores, context, scope, examples=examples, values=values)
         suffix = f"_{index}" if index else ""
         first = Path(self._target)
         path = inside(parent(self._target), first.stem + suffix + first.suffix)
@@ -113,11 +120,11 @@ class ReportWriter(EitherCallback):
                     _log_figure(logger, folder + name, figure, trainer.global_step)
 
 
-def _context(loader: Any) -> Context | None:
+def _table(loader: Any) -> TableRows | None:
     """The table behind a loader, if the loader keeps its rows in order."""
-    rows, sampler = getattr(loader, "dataset", None), getattr(loader, "sampler", None)
+    sampler = getattr(loader, "sampler", None)
     ordered = type(sampler) in (SequentialSampler, DistributedSampler) and not vars(sampler).get("shuffle")
-    return rows.context if isinstance(rows, TableRows) and ordered else None
+    return table_rows([loader]) if ordered else None
 
 
 def _log_figure(logger: Any, name: str, figure: Figure, step: int) -> None:

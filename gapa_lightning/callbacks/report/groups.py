@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
-from scipy.stats import binom
+from scipy.stats import beta
 
 from gapa_lightning.datamodules.tables.columns import Column
 from gapa_lightning.datamodules.tables.datasets import Context
@@ -16,17 +16,22 @@ MOST_GROUPS, MOST_STEPS = 8, 24
 
 @dataclass(frozen=True)
 class Grouping:
-    """`groups` has the `count` and the `hits` of each group."""
+    """`groups` is from `group_coverage`."""
 
     name: str
     groups: pd.DataFrame
     # Whether it is by one of the user's columns.
     by_column: bool = False
+    by_category: bool = False
 
     @property
     def chances(self) -> np.ndarray:
         """For each group, how likely so few hits are if its coverage is right."""
-        return binom.cdf(self.groups["hits"], self.groups["count"], LEVEL)
+        hits, misses = (
+            self.groups["independent"] * s for s in (self.groups["share"], 1 - self.groups["share"])
+        )
+        # The binomial distribution, for counts that need not be whole.
+        return np.where(misses > 0, beta.cdf(1 - LEVEL, misses, hits + 1), 1)
 
 
 def groupings(table: pd.DataFrame, context: Context | None) -> list[Grouping]:
@@ -47,17 +52,18 @@ def groupings(table: pd.DataFrame, context: Context | None) -> list[Grouping]:
     found = [Grouping(name, group_coverage(table, groups)) for name, groups in labels.items()]
     for column, values in zip(context.encoding.inputs, context.values, strict=True) if context else ():
         values = values[table["example"]]
+        is_category = column.kind == "category"
         groups = (
-            _categories(values, column.spellings) if column.kind == "category" else _ranges(values, column)
+            _categories(values, column.spellings, column.common) if is_category else _ranges(values, column)
         )
-        found.append(Grouping(column.title, group_coverage(table, groups), True))
+        found.append(Grouping(column.title, group_coverage(table, groups), True, is_category))
     found = [grouping for grouping in found if len(grouping.groups) > 1]
     return sorted(found, key=lambda grouping: grouping.chances.min())
 
 
-def _categories(codes: np.ndarray, names: list[str] | None) -> pd.Categorical:
+def _categories(codes: np.ndarray, names: list[str] | None, most: int = MOST_GROUPS) -> pd.Categorical:
     known = codes[(codes >= 0) & (names is None or codes < len(names))]
-    largest = pd.Series(known).value_counts().index[:MOST_GROUPS].tolist()
+    largest = pd.Series(known).value_counts().index[:most].tolist()
     labels = [str(code) if names is None else names[code] or "(missing)" for code in largest]
     return _labelled(pd.Index(largest).get_indexer(pd.Index(codes)), labels, "(others)")
 

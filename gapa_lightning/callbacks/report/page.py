@@ -12,11 +12,13 @@ import matplotlib
 import pandas as pd
 from matplotlib.figure import Figure
 
-from gapa_lightning.callbacks.report.groups import groupings
+from gapa_lightning.callbacks.report.groups import MOST_GROUPS, Grouping, groupings
+from gapa_lightning.callbacks.report.scope import Scope
 from gapa_lightning.callbacks.report.verdict import Finding, against_baseline, judge, overall
 from gapa_lightning.datamodules.tables.cells import as_text
 from gapa_lightning.datamodules.tables.datasets import Context
 from gapa_lightning.plots import checks
+from gapa_lightning.plots.outcomes import share_bounds
 
 SCORES = {
     "accuracy": ("Accuracy", "higher is better"),
@@ -40,7 +42,7 @@ PLOTS: list[tuple[str, str, Callable[..., None], str]] = [
     ),
     ("novelty", "Novelty", checks.draw_novelty, "At the right, rows unlike the training data."),
 ]
-SHOWN_GROUPINGS, SHOWN_COLUMNS = 4, 30
+SHOWN_GROUPINGS, SHOWN_CATEGORIES, SHOWN_COLUMNS = 4, 12, 30
 
 
 @dataclass(frozen=True)
@@ -70,6 +72,7 @@ class Section:
     findings: list[Finding]
     plots: list[Picture]
     groups: list[Picture]
+    categories: list[pd.DataFrame]
     least_certain: pd.DataFrame
 
 
@@ -82,11 +85,13 @@ class Page:
         least_certain: pd.DataFrame,
         scores: dict[str, float],
         context: Context | None,
+        scope: Scope,
         *,
         examples: int,
         values: int,
     ) -> None:
         self.scores, self.context, self.examples = scores, context, examples
+        self.scope, sample = scope, scope.marked(sample)
         self.sampled = len(sample) if len(sample) < values else None
         self.sections = [
             self._section(int(part["output"].iloc[0]), part, least_certain, bool(sample["output"].any()))
@@ -101,7 +106,8 @@ class Page:
             why = "a class that training lacks" if context.encoding.classes else "an extreme target"
             text = f"Test rows with {why}: {context.set_aside:,}. They count as misses in this verdict only."
             self.findings.append(Finding("note", text))
-        self.verdict = overall(self.findings)
+        self.findings += [Finding("note", note) for note in scope.notes]
+        self.verdict = overall(self.findings, scope.rows)
 
     def _section(
         self, output: int, table: pd.DataFrame, least_certain: pd.DataFrame, several: bool
@@ -111,7 +117,8 @@ class Page:
         if context and len(context.encoding.targets) > table["place"].max() and table["place"].nunique() == 1:
             name = context.encoding.targets[output].name
         found = groupings(table, context)
-        findings = judge(table, found, context.set_aside * len(table) / self.examples if context else 0)
+        set_aside = context.set_aside * len(table) / self.examples if context else 0
+        findings = judge(table, found, set_aside, self.scope.group)
         if "mean" in table:
             error, spread = (
                 ((table["target"] - table["mean"]) ** 2).mean() ** 0.5,
@@ -120,14 +127,17 @@ class Page:
             text = f"The root mean square error is {_figure(error)}; the targets vary by {_figure(spread)}."
             findings.append(Finding("note", text))
         plots = [_picture(title, text, draw, table) for needs, title, draw, text in PLOTS if needs in table]
-        columns = [grouping.name for grouping in found if grouping.by_column][:SHOWN_GROUPINGS]
+        columns = [g.name for g in found if g.by_column and len(g.groups) <= MOST_GROUPS + 1][
+            :SHOWN_GROUPINGS
+        ]
         groups = [
             _picture(g.name, "", checks.draw_group_coverage, g.groups, 0.8 + 0.24 * len(g.groups))
             for g in found
             if not g.by_column or g.name in columns
         ]
         listed = self._listed(least_certain[least_certain["output"] == output])
-        return Section(name, findings, plots, groups, listed)
+        categories = [_by_value(grouping) for grouping in found if grouping.by_category][:SHOWN_CATEGORIES]
+        return Section(name, findings, plots, groups, categories, listed)
 
     def _listed(self, table: pd.DataFrame) -> pd.DataFrame:
         """The least certain outcomes as text, beside the user's own cells."""
@@ -171,6 +181,15 @@ class Page:
         loader = jinja2.PackageLoader("gapa_lightning.callbacks.report", "")
         templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
         return templates.get_template("page.html").render(page=self)
+
+
+def _by_value(grouping: Grouping) -> pd.DataFrame:
+    """As text, with the most frequent value first."""
+    rows = []
+    for value, count, share, independent in grouping.groups.itertuples(name=None):
+        low, high = share_bounds(share * independent, independent)
+        rows.append((checks.printable(value, 60), f"{count:,}", f"{share:.0%}", f"{low:.0%} to {high:.0%}"))
+    return pd.DataFrame(rows, columns=[grouping.name, "Rows", "Coverage", "Allowing for chance"])
 
 
 def _picture(

@@ -6,15 +6,15 @@ from typing import Literal
 import pandas as pd
 
 from gapa_lightning.callbacks.report.groups import Grouping
-from gapa_lightning.plots.outcomes import LEVEL, equal_bins, share_bounds
+from gapa_lightning.plots.outcomes import LEVEL, equal_bins, independent_count, share_bounds
 
 Grade = Literal["bad", "unknown", "caution", "good", "note"]
 
 HEADLINES: dict[Grade, str] = {
-    "bad": "Do not rely on these error bars: they are too confident.",
-    "unknown": "These test rows cannot tell whether the error bars hold.",
-    "caution": "The error bars can be used, with care.",
-    "good": "The error bars hold on these test rows.",
+    "bad": "Do not rely on these error bars: they are too confident on {}.",
+    "unknown": "The test cannot tell whether the error bars hold on {}.",
+    "caution": "The error bars can be used, with care, on {}.",
+    "good": "The error bars hold on {}.",
 }
 # Shortfalls in coverage or accuracy: one worth a warning, a grave one, and one that matters within a group.
 TOLERANCE, GRAVE, GROUP_TOLERANCE = 0.02, 0.05, 0.1
@@ -29,33 +29,53 @@ class Finding:
     text: str
 
 
-def overall(findings: list[Finding]) -> Finding:
-    """The gravest grade, with its headline."""
+def overall(findings: list[Finding], rows: str) -> Finding:
+    """The gravest grade, with a headline that names the rows that were tested."""
     grades = {finding.grade for finding in findings}
     grade = next(grade for grade in HEADLINES if grade in grades)
-    return Finding(grade, HEADLINES[grade])
+    return Finding(grade, HEADLINES[grade].format(rows))
 
 
-def judge(table: pd.DataFrame, groupings: list[Grouping], set_aside: float) -> list[Finding]:
+def judge(
+    table: pd.DataFrame, groupings: list[Grouping], set_aside: float, group: str | None = None
+) -> list[Finding]:
     """`set_aside` more outcomes could not be scored, and count as misses."""
-    # Outputs of one example err together, so only the examples count as independent.
     examples, findings = table["example"].nunique(), []
-    if "covered" in table:
-        findings.append(_coverage(table, examples, set_aside))
-    if "confidence" in table:
-        findings.append(_reliability(table, examples, set_aside))
-        if "covered" not in table:
-            findings.append(Finding("note", "There were too few validation rows for 90% prediction sets."))
+    for opening, part in _kinds_of_rows(table, group):
+        checks = [
+            check for name, check in (("covered", _coverage), ("confidence", _reliability)) if name in table
+        ]
+        found = [check(part, set_aside * len(part) / len(table)) for check in checks]
+        findings += [Finding(finding.grade, opening + finding.text) for finding in found]
+    if "confidence" in table and "covered" not in table:
+        findings.append(Finding("note", "There were too few validation rows for 90% prediction sets."))
     if not findings:
         return [Finding("unknown", "The fit had no validation data, so there are no probabilities.")]
     if findings[0].grade != "bad" and examples == len(table):
         findings += _weak_groups(groupings)
     if "novelty" in table:
-        novel = (table["novelty"] > NOVEL).mean()
-        if share_bounds(novel * examples, examples)[0] > MOST_NOVEL_SHARE:
+        # A new entity's rows are meant to be novel.
+        familiar = table[~table["new"]] if "new" in table and not table["new"].all() else table
+        is_novel = familiar["novelty"] > NOVEL
+        novel, count = is_novel.mean(), independent_count(familiar, is_novel)
+        if share_bounds(novel * count, count)[0] > MOST_NOVEL_SHARE:
             text = f"{novel:.0%} of the test rows are unlike the training rows, where 5% would be usual."
             findings.append(Finding("caution", text))
     return findings
+
+
+def _kinds_of_rows(table: pd.DataFrame, group: str | None) -> list[tuple[str, pd.DataFrame]]:
+    """Known and new entities are judged apart. Each part comes with the words that open its findings."""
+    if group is None or "entity" not in table:
+        return [("", table)]
+    if "new" not in table:
+        return [(f"For {table['entity'].nunique():,} values of {group}: ", table)]
+    known, new = table[~table["new"]], table[table["new"]]
+    parts = [
+        (f"For known values of {group}: ", known),
+        (f"For {new['entity'].nunique():,} new values of {group}: ", new),
+    ]
+    return [(opening, part) for opening, part in parts if len(part)]
 
 
 def against_baseline(scores: dict[str, float]) -> list[Finding]:
@@ -69,7 +89,8 @@ def against_baseline(scores: dict[str, float]) -> list[Finding]:
     return [Finding("caution" if gain < -0.1 else "note", text)]
 
 
-def _coverage(table: pd.DataFrame, examples: int, set_aside: float) -> Finding:
+def _coverage(table: pd.DataFrame, set_aside: float) -> Finding:
+    examples = independent_count(table, table["covered"])
     share = table["covered"].sum() / (len(table) + set_aside)
     low, high = share_bounds(share * examples, examples)
     what = "intervals" if "std" in table else "prediction sets"
@@ -86,9 +107,9 @@ def _coverage(table: pd.DataFrame, examples: int, set_aside: float) -> Finding:
     return Finding("good", text)
 
 
-def _reliability(table: pd.DataFrame, examples: int, set_aside: float) -> Finding:
+def _reliability(table: pd.DataFrame, set_aside: float) -> Finding:
     right, said = table["chosen"] == table["target"], table["confidence"].mean()
-    share = right.sum() / (len(table) + set_aside)
+    share, examples = right.sum() / (len(table) + set_aside), independent_count(table, right)
     low, high = share_bounds(share * examples, examples)
     text = f"The predicted class was right in {share:.1%} of cases, and was given {said:.1%} on average."
     if high < said and share < said - TOLERANCE:
@@ -97,7 +118,8 @@ def _reliability(table: pd.DataFrame, examples: int, set_aside: float) -> Findin
         return Finding("unknown", f"{text} More test rows are needed to check that.")
     # Too much confidence in one range can cancel too little in another.
     for _, part in table.groupby(equal_bins(table["confidence"])):
-        hit, claim, count = right[part.index].mean(), part["confidence"].mean(), part["example"].nunique()
+        hits, claim = right[part.index], part["confidence"].mean()
+        hit, count = hits.mean(), independent_count(part, hits)
         if hit < claim - GROUP_TOLERANCE and share_bounds(hit * count, count, 0.998)[1] < claim:
             return Finding("caution", f"{text} But of those given about {claim:.0%}, {hit:.0%} were right.")
     if low > said and share > said + TOLERANCE:
@@ -114,7 +136,7 @@ def _weak_groups(groupings: list[Grouping]) -> list[Finding]:
     # Among many groups, one always looks poor by chance.
     tests, findings = sum(len(grouping.groups) for grouping in groupings), []
     for grouping in groupings:
-        shares = grouping.groups["hits"] / grouping.groups["count"]
+        shares = grouping.groups["share"]
         weak = shares[(shares < LEVEL - GROUP_TOLERANCE) & (grouping.chances < 0.05 / tests)]
         if len(weak):
             worst = str(weak.idxmin())

@@ -75,13 +75,13 @@ class LearnedNoise(NoiseLaw, schema="learned noise"):
         centred = output - law.bias[:, 2]
         law = law._moved(*fit_channels(residuals(law), centred, TRIALS, first=start is None))
         left = residuals(law)
-        if not (networks := fit_network(left, rows.features, rows.place)):
+        if not (networks := fit_network(left, rows.features, rows.units)):
             return law, 1.0
         # A network is too sure of the rows that it was trained on, so others set the final size and shape.
         left, change = left.first(count := rows_to_fit(output.shape[1])), 0 * output[:count, :, None]
         for fold, network in enumerate(networks):
             outputs = network(left.ranks, None if features is None else features[:count])
-            change = change + outputs * (fold_of(rows.place[:count]) == fold)[:, None, None]
+            change = change + outputs * (fold_of(rows.units[:count]) == fold)[:, None, None]
         left = replace(
             left, log_slopes=left.log_slopes + change[..., :KNOTS], lean=left.lean + change[..., KNOTS]
         )

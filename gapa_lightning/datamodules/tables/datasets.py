@@ -38,8 +38,8 @@ class Context:
     values: list[np.ndarray]
     set_aside: int
     summary: str
-    # Whether the rows are a part of the training file, and not a file of their own.
-    from_split: bool = True
+    # How the rows were chosen: at "random" or by their "order" in the training file, or as a "file".
+    chosen: str = "random"
 
 
 class TableRows(Dataset[Pair]):
@@ -61,6 +61,14 @@ class TableRows(Dataset[Pair]):
     ) -> None:
         self.features, self.y, self.context = features, y, context
         self.structure, self.encoding, self.entities = structure, encoding, entities
+
+    @property
+    def time_input(self) -> int | None:
+        return None if self.encoding is None else self.structure.time_input(self.encoding)
+
+    @property
+    def entity_inputs(self) -> list[int]:
+        return [] if self.encoding is None else self.structure.entity_inputs(self.encoding)
 
     def __len__(self) -> int:
         return len(self.y)

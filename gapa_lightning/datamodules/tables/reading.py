@@ -197,7 +197,8 @@ def _splits(
         values = [column.values(parsed)[test] for column in encoding.inputs]
         set_aside = int((masks["test"] & screening.odd_target).sum())
         summary = "\n  ".join([summary, *screening.warnings])
-        context = Context(file.path.name, encoding, chunk[test], values, set_aside, summary, "train" in masks)
+        chosen = "file" if "train" not in masks else "order" if learnt.split.seed is None else "random"
+        context = Context(file.path.name, encoding, chunk[test], values, set_aside, summary, chosen)
 
     def rows(split: str, mask: np.ndarray) -> TableRows:
         own = None if entities is None else pd.factorize(entities[mask])[0]

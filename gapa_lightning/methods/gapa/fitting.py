@@ -123,7 +123,7 @@ def calibrated(
     if check:
         check_fit(setup, method, found)
     posterior = replace(posterior, plan=replace(posterior.plan, call=setup.splitter.checked_call(val.ranks)))
-    return FittedGAPA(posterior, calibrate(method, found, replace(request, quiet=quiet)))
+    return FittedGAPA(posterior, calibrate(method, found, replace(request, quiet=quiet), setup.trials))
 
 
 def check_fit(setup: FitSetup, method: GAPAMethod, found: Validation) -> None:

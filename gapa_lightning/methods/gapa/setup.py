@@ -9,6 +9,7 @@ from gapa_lightning.methods.gapa.plan import Plan
 from gapa_lightning.methods.gapa.site_choice import make_plan
 from gapa_lightning.methods.options import GAPAOptions
 from gapa_lightning.methods.study import study, user_code
+from gapa_lightning.methods.trials import NO_TRIALS, Trials
 from gapa_lightning.observe.loading.reader import Reader
 from gapa_lightning.observe.steps.choice import Reading
 from gapa_lightning.observe.steps.splitter import Splitter
@@ -29,6 +30,7 @@ class FitSetup:
     val: Reader
     options: GAPAOptions
     found: str
+    trials: Trials = NO_TRIALS
 
     @classmethod
     def study(

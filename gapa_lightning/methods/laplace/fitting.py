@@ -23,6 +23,7 @@ from gapa_lightning.methods.laplace.weights import choose_weights
 from gapa_lightning.methods.pipeline import calibrate
 from gapa_lightning.methods.study import Study
 from gapa_lightning.methods.tally import Tally
+from gapa_lightning.methods.trials import Trials
 from gapa_lightning.methods.validation import read_validation
 from gapa_lightning.observe.inspection import check_rows, checked_targets
 from gapa_lightning.observe.loading.reader import Reader
@@ -41,7 +42,7 @@ class LaplaceOptions:
     seconds: float | None
 
 
-def fit_laplace(setup: Study, train: Reader, options: LaplaceOptions) -> FittedLaplace:
+def fit_laplace(setup: Study, train: Reader, options: LaplaceOptions, trials: Trials) -> FittedLaplace:
     """It reads each loader once, and holds the rows in memory."""
     network, layout, request = setup.network, setup.seen.layout, setup.options.request
     _check_network(setup)
@@ -58,7 +59,7 @@ def fit_laplace(setup: Study, train: Reader, options: LaplaceOptions) -> FittedL
     fitted = FittedLaplace(
         layout,
         approximation.units,
-        calibrate(method, found, request),
+        calibrate(method, found, request, trials),
         options.method,
         points,
         weights,

@@ -44,7 +44,7 @@ class NNGPMethod(Method):
         plain = self._plain(inputs)
         if calibration is None:
             return plain
-        prediction = predict(calibration, self.layout, plain.mean, _measurement(plain))
+        prediction = predict(calibration, self.layout, plain.mean, _measurement(plain), inputs=inputs)
         if not self.layout.task.has_classes:
             return prediction
         # A class's score keeps the GP's own variance, since it is no logit.

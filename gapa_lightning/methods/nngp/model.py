@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import math
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, Literal, Self, get_args
 
 import torch
@@ -37,6 +37,7 @@ from gapa_lightning.methods.nngp.scoring import Problem
 from gapa_lightning.methods.nngp.selection import LADDERS, Choice, select
 from gapa_lightning.methods.nngp.table import Function
 from gapa_lightning.methods.pipeline import Calibrated, calibrate, check_fingerprint, repair_request
+from gapa_lightning.methods.trials import NO_TRIALS, Trials
 from gapa_lightning.methods.validation import read_validation
 from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS
 from gapa_lightning.storage.files import StrPath, read_torch_file
@@ -87,6 +88,8 @@ class NNGP(Calibrated):
     """
 
     _format = "nngp"
+    # Only while `NNGPModule` fits it, which may be on a table.
+    _trials: Callable[[Predictor], Trials] | None = None
     # For a pickle of an earlier release.
     bounds: BoundsOption = None
     class_offsets: bool | None = None
@@ -168,7 +171,9 @@ class NNGP(Calibrated):
             method = NNGPMethod(predictor, ranks, self.progress, same_rows=True)
             method.hashes = _with_near_copies(hashes, scalers, validation, identities[len(own) :] < len(own))
             found = read_validation(method, as_rows(*validation), Ranks(), request)
-            calibration = calibrate(method, found, request)
+            calibration = calibrate(
+                method, found, request, NO_TRIALS if self._trials is None else self._trials(predictor)
+            )
             predictor = predictor.holding(dataclasses.replace(fitted, calibration=calibration))
         if ranks.rank == 0:
             _report_doubts(fitted, targets, validation is not None and self.noise != "gaussian")
