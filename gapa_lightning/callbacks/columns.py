@@ -1,10 +1,14 @@
-"""The columns of a file of predictions, and the error for a file that cannot be written."""
+"""A file of rows for the user: its columns, its format, and the error if it cannot be written."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
 from torch import Tensor
 
 from gapa_lightning.core.prediction import Prediction
@@ -13,8 +17,10 @@ from gapa_lightning.datamodules.tables.cells import as_text
 from gapa_lightning.datamodules.tables.datasets import OwnRows
 from gapa_lightning.datamodules.tables.options import prefixed
 from gapa_lightning.errors import GAPAError
-from gapa_lightning.storage.locations import Location
+from gapa_lightning.storage.files import atomic_write
+from gapa_lightning.storage.locations import Location, StrPath
 
+WRITERS = {".csv": pyarrow.csv.CSVWriter, ".parquet": pyarrow.parquet.ParquetWriter}
 # A spreadsheet computes a cell that starts like this, unless it is a plain number.
 FORMULA = r"^[\s\p{Z}]*[-+=@＝＋－＠]|^[\t\r]"
 # A spreadsheet that splits at semicolons or tabs does not heed our quotes, and starts a cell at these.
@@ -28,6 +34,41 @@ def writing(path: Location) -> Iterator[None]:
         yield
     except OSError as error:
         raise GAPAError(f"{path} cannot be written ({error}). Close the file, or name another.") from error
+
+
+def check_format(path: StrPath) -> None:
+    if Path(path).suffix.lower() not in WRITERS:
+        raise GAPAError(f"The format of {path} is unknown. End its name with .csv or .parquet.")
+
+
+class TableWriter:
+    """A CSV or Parquet file, which replaces an earlier one only if it is closed without an error."""
+
+    def __init__(self, path: Location) -> None:
+        self.path, self.rows = path, 0
+        self._files = ExitStack()
+        self._writer: Any = None
+
+    def write(self, rows: pa.Table) -> None:
+        suffix = Path(self.path).suffix.lower()
+        rows = for_spreadsheets(rows) if suffix == ".csv" else rows
+        with writing(self.path):
+            if self._writer is None:
+                scratch = self._files.enter_context(atomic_write(self.path))
+                self._writer = self._files.enter_context(WRITERS[suffix](scratch, rows.schema))
+            self._writer.write_table(rows)
+        self.rows += len(rows)
+
+    def close(self, error: BaseException | None = None) -> None:
+        self._writer = None
+        with writing(self.path):
+            self._files.__exit__(None if error is None else type(error), error, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.close(error)
 
 
 def prediction_table(

@@ -1,18 +1,15 @@
 """Writing predictions to a file as they come, one row for each example, in order."""
 
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 
-from gapa_lightning.callbacks.columns import for_spreadsheets, prediction_table, writing
+from gapa_lightning.callbacks.columns import TableWriter, check_format, prediction_table
 from gapa_lightning.callbacks.predictors import has_error_bars, predicted_batch
 from gapa_lightning.compat.lightning import callbacks_of
 from gapa_lightning.compat.twins import EitherCallback
@@ -23,10 +20,8 @@ from gapa_lightning.datamodules.tables.datasets import NewRows, OwnRows
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.modules.trainer_data import flattened, ranks_of
 from gapa_lightning.observe.loading.reader import RawBatch
-from gapa_lightning.storage.files import StrPath, atomic_write
+from gapa_lightning.storage.files import StrPath
 from gapa_lightning.storage.locations import file_system, inside, location
-
-WRITERS = {".csv": pyarrow.csv.CSVWriter, ".parquet": pyarrow.parquet.ParquetWriter}
 
 
 class PredictionWriter(EitherCallback):
@@ -55,11 +50,9 @@ class PredictionWriter(EitherCallback):
 
     def __init__(self, path: StrPath | None = None, *, level: Levels = 0.9, conformal: bool = False) -> None:
         listed_levels(level)
-        if path is not None and Path(path).suffix.lower() not in WRITERS:
-            raise GAPAError(f"The format of {path} is unknown. End its name with .csv or .parquet.")
+        check_format(path or "predictions.csv")
         self._path, self._level, self._conformal = path, level, conformal
-        self._files = ExitStack()
-        self._writer: Any = None
+        self._file: TableWriter | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "predict":
@@ -73,11 +66,12 @@ class PredictionWriter(EitherCallback):
                 raise GAPAError(f"The predictions would replace the table {path}. Name another file.")
 
     def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        loaders, self._rows = flattened(trainer.predict_dataloaders), 0
+        loaders = flattened(trainer.predict_dataloaders)
         self._from_table = isinstance(getattr(loaders[0], "dataset", None), NewRows)
         stream = trainer.num_predict_batches[0] == float("inf") and not self._from_table
         if trainer.world_size > 1 and (len(loaders) > 1 or stream):
             raise GAPAError("Several ranks cannot keep a stream or several loaders in order. Use one device.")
+        self._file = TableWriter(self._target)
 
     def on_predict_batch_end(
         self,
@@ -98,14 +92,13 @@ class PredictionWriter(EitherCallback):
         # A rank that had a batch fewer still has to take part in the others' last exchange.
         while self._on_idle_batch(trainer):
             pass
-        self._writer = None
-        with writing(self._target):
-            self._files.close()
-        rank_zero_info(f"Wrote {self._rows:,} rows of predictions to {self._target}")
+        assert self._file is not None
+        self._file.close()
+        rank_zero_info(f"Wrote {self._file.rows:,} rows of predictions to {self._target}")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._writer = None
-        self._files.__exit__(type(exception), exception, exception.__traceback__)
+        if self._file is not None:
+            self._file.close(exception)
 
     def _on_idle_batch(self, trainer: Trainer) -> bool:
         """Take part in an exchange with no rows of this rank's. False if no rank had any."""
@@ -116,20 +109,10 @@ class PredictionWriter(EitherCallback):
             # A pickled slice would carry the whole chunk along.
             table = table.take(np.arange(len(table)))
         tables = [part for part in ranks_of(trainer).gather(lambda: table) if part is not None]
-        if tables and trainer.is_global_zero:
+        if tables and trainer.is_global_zero and self._file is not None:
             rows = pa.concat_tables(tables)
             if not self._from_table:
                 # The sampler deals rows out in turn, and a stable sort on each rank's numbering undoes that.
                 rows = rows.take(np.concatenate([np.arange(len(t)) for t in tables]).argsort(kind="stable"))
-            self._write(rows)
+            self._file.write(rows)
         return bool(tables)
-
-    def _write(self, rows: pa.Table) -> None:
-        suffix = Path(self._target).suffix.lower()
-        rows = for_spreadsheets(rows) if suffix == ".csv" else rows
-        with writing(self._target):
-            if self._writer is None:
-                scratch = self._files.enter_context(atomic_write(self._target))
-                self._writer = self._files.enter_context(WRITERS[suffix](scratch, rows.schema))
-            self._writer.write_table(rows)
-        self._rows += len(rows)

@@ -8,7 +8,8 @@ from typing import Any
 
 from gapa_lightning.cli.commands import CLI, SaveConfigOfFit, run_config, split_options
 from gapa_lightning.cli.console import LOUD, command, without_lightnings_advice
-from gapa_lightning.cli.recalibration import RecalibratingCLI, RecalibratingTrainer
+from gapa_lightning.cli.labelling import LabellingCLI, LabellingTrainer
+from gapa_lightning.cli.runs import config_of_checkpoint
 from gapa_lightning.compat.config import CONFIG_HEADER, for_this_version
 from gapa_lightning.datamodules.tables.problems import TableError
 from gapa_lightning.errors import GAPAError
@@ -26,7 +27,8 @@ def _with_run_config(args: list[str]) -> list[str]:
     words = split_options(args)
     if "--ckpt_path" not in words[:-1] or {"--config", "-c", "--model"} & set(words):
         return args
-    config = run_config(words[words.index("--ckpt_path") + 1])
+    path = words[words.index("--ckpt_path") + 1]
+    config = run_config(path) or (args[0] != "fit" and config_of_checkpoint(path))
     return [args[0], "--config", str(config), *args[1:]] if config else args
 
 
@@ -53,9 +55,9 @@ def main() -> None:
         sys.argv[1:] = for_this_version(_with_run_config(typed), upgraded_config)
         with warnings.catch_warnings(), nullcontext() if LOUD in typed else without_lightnings_advice():
             warnings.filterwarnings("ignore", NOT_FOR_USERS)
-            RecalibratingCLI(
+            LabellingCLI(
                 typed=typed,
-                trainer_class=RecalibratingTrainer,
+                trainer_class=LabellingTrainer,
                 save_config_callback=SaveConfigOfFit,
                 parser_kwargs={"fit": {"dump_header": header}},
                 seed_everything_default=0,

@@ -14,6 +14,7 @@ from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.datamodules.base import EVALUATION_BATCH_SIZE, Pair, already_collated
 from gapa_lightning.datamodules.tables.datasets import NewRows, TableRows
 from gapa_lightning.datamodules.tables.frames import FrameSource
+from gapa_lightning.datamodules.tables.markers import names_all_markers
 from gapa_lightning.datamodules.tables.options import MISSING, TableOptions, has_role, listed, name_key
 from gapa_lightning.datamodules.tables.reading import (
     SPLIT_NAMES,
@@ -52,8 +53,9 @@ class TableDataModule(EitherDataModule):
         ignore: Columns to leave out.
         categorical: Columns to read as categories, whatever they look like.
         numeric: Columns to read as numbers, even if they look like identifiers.
-        missing: What stands for no value, besides an empty cell. By default NA, N/A, #N/A, NaN, null, ?, -.
-            A number matches by value, however a cell spells it.
+        missing: What stands for no value, besides an empty cell. By default NA, N/A, #N/A, NaN, null, ?, -,
+            and a marker such as -999 far outside its column's other values. A number matches by value,
+            however a cell spells it.
         keep_extremes: Fit and score even the rows with a value far beyond all others.
         group: The column that says which customer, patient or other entity a row is about, so that the error
             bars hold for new ones. By default an identifier whose values repeat. False splits every row by
@@ -166,7 +168,16 @@ class TableDataModule(EitherDataModule):
 
     @property
     def _trained_table(self) -> TrainedTable | None:
-        return None if self._learnt is None else TrainedTable.of(self._learnt, self._options)
+        return (
+            None
+            if self._learnt is None
+            else TrainedTable.of(self._learnt, self._options, self._calibrated_on)
+        )
+
+    @property
+    def _keeps_far_targets(self) -> bool:
+        """Whether the user has said that the targets which are left are real, however far out they lie."""
+        return self._options.keep_extremes or names_all_markers(self._options.missing)
 
     def setup(self, stage: str | None = None) -> None:
         """Called by hand, it learns the encoding from the file. A Trainer does so only for a new network."""

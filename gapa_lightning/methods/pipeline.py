@@ -4,7 +4,7 @@
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Self
@@ -18,18 +18,20 @@ from gapa_lightning.core.fitting import fit_calibration
 from gapa_lightning.core.missing import plain_missing
 from gapa_lightning.core.noise import LAWS
 from gapa_lightning.core.noise.law import GAUSSIAN
+from gapa_lightning.core.prediction import AnyPrediction, Prediction
 from gapa_lightning.core.ranks import Ranks
-from gapa_lightning.core.rows import Rows
+from gapa_lightning.core.rows import Inputs, Rows
 from gapa_lightning.core.tasks.base import Request
 from gapa_lightning.core.widening import Widening
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.method import Method
+from gapa_lightning.methods.tables import TableReader, is_table, needed
 from gapa_lightning.methods.trials import NO_TRIALS, Trials
 from gapa_lightning.methods.validation import Validation, read_validation
 from gapa_lightning.observe.inspection import no_validation_error
-from gapa_lightning.observe.loading.reader import Reader, as_loaders
+from gapa_lightning.observe.loading.reader import RawBatch, Reader, as_loaders, in_own_order
 from gapa_lightning.observe.steps.splitter import Splitter
-from gapa_lightning.observe.tracing.borrowing import device_of
+from gapa_lightning.observe.tracing.borrowing import borrowed, device_of
 from gapa_lightning.observe.tracing.call import BoundCall
 from gapa_lightning.storage.files import StrPath, read_torch_file, write_torch_file
 from gapa_lightning.storage.formats import stamp, upgraded
@@ -76,6 +78,14 @@ def _with_widening(
     return rows, earlier.widening.after(torch.cat([batch.inputs.tensors()[0] for batch in rows]))
 
 
+def read_calls(network: BoundCall, task: str, loader: Any) -> Iterator[Inputs]:
+    model, splitter = network.model, Splitter(network, task)
+    for number, batch in enumerate(in_own_order(loader)):
+        with borrowed(model):
+            batch = transferred_alone(model, batch, 0, device_of(model), network.needed("datamodule"))
+        yield from splitter.inputs(RawBatch(batch, 0, number))
+
+
 def check_fingerprint(own: str, stored: str, source: str) -> None:
     if own != stored:
         raise GAPAError(
@@ -89,6 +99,29 @@ class Calibrated(ABC):
 
     # Its files' entry in `VERSIONS`.
     _format: ClassVar[str]
+    # How the network's table was read, after a fit on one.
+    _table: TableReader | None = None
+
+    __call__: Callable[..., AnyPrediction]
+
+    def predict(self, loader: Any) -> AnyPrediction:
+        """Predict every row of a loader or a DataFrame, in this process.
+
+        Args:
+            loader: A DataLoader or any iterable of batches like the validation loader's, with or without
+                their targets. After a fit on a table, also a DataFrame with its input columns.
+
+        Returns:
+            One prediction, on the CPU. Rows are in the loader's order, or its data set's where it shuffles.
+            Batches with fewer tokens or pixels than others are filled up with NaN.
+        """
+        source = None
+        if is_table(loader):
+            loader, source = needed(self._table).described_inputs(loader)
+        parts = [self(*inputs.args, **inputs.kwargs).to("cpu") for inputs in self._calls(loader)]
+        if not parts:
+            raise GAPAError("The loader yields no batches. Give it data.")
+        return Prediction._joined(parts)._with(_source=source)
 
     def recalibrate(
         self, loader: Any, *, class_offsets: bool | None = None, missing: list[float] | None = None
@@ -101,7 +134,7 @@ class Calibrated(ABC):
 
         Args:
             loader: Batches like the validation loader's, of rows that the model was not trained on. About 200
-                rows serve, and 10 are the least.
+                rows serve, and 10 are the least. After a fit on a table, also a DataFrame.
             class_offsets: Whether to fit an offset for each class, as when their rates have changed. By
                 default as in the first fit.
             missing: The regression targets that stand for no label. By default as in the first fit.
@@ -121,6 +154,7 @@ class Calibrated(ABC):
             >>> round(float(gapa.recalibrate([(x, drifted)])(x).bias.median()))
             3
         """
+        loader, table = self._as_loader(loader, adding=False)
         with torch.inference_mode(False):
             method, request = self._method(), self._request()
             if class_offsets is not None:
@@ -133,7 +167,7 @@ class Calibrated(ABC):
             with method.running():
                 rows, widening = _with_widening(self._rows(loader), request.earlier)
             found = read_validation(method, rows, Ranks(), request, steps=steps)
-            return self._with(replace(calibrate(method, found, request), widening=widening))
+            return self._with(replace(calibrate(method, found, request), widening=widening))._reading(table)
 
     def save(self, path: StrPath) -> None:
         """Write what was fitted, without a network's weights.
@@ -141,12 +175,23 @@ class Calibrated(ABC):
         Args:
             path: The file. An earlier one is replaced only once the new one is complete.
         """
-        write_torch_file(path, stamp(self._format) | self._stored())
+        table = {} if self._table is None else {"trained_table": self._table.state()}
+        write_torch_file(path, stamp(self._format) | self._stored() | table)
+
+    def _reading(self, table: TableReader | None) -> Self:
+        self._table = table
+        return self
+
+    def _as_loader(self, data: Any, *, adding: bool) -> tuple[Any, TableReader | None]:
+        """A loader, and the table for the calibration that learns from it."""
+        return needed(self._table).labelled(data, adding=adding) if is_table(data) else (data, self._table)
 
     def _opened(self, path: StrPath) -> Self:
         """The same model with the calibration in a file that `save` wrote."""
         otherwise = f"is no calibration for {type(self).__name__}. Pass a file from this run's recalibrate."
-        return self._restored(upgraded(read_torch_file(path), self._format, str(path), otherwise), str(path))
+        content = upgraded(read_torch_file(path), self._format, str(path), otherwise)
+        table = self._table and self._table.continuing(content.get("trained_table"))
+        return self._restored(content, str(path))._reading(table)
 
     @abstractmethod
     def _method(self) -> Method:
@@ -159,6 +204,11 @@ class Calibrated(ABC):
     @abstractmethod
     def _rows(self, loader: Any) -> Iterable[Rows]:
         """The user's labelled data, each row with its place."""
+
+    def _calls(self, loader: Any) -> Iterable[Inputs]:
+        """The model's arguments in the user's batches, which need no targets."""
+        batches = [loader] if hasattr(loader, "shape") else in_own_order(loader)
+        return (Inputs((batch[0] if isinstance(batch, tuple | list) else batch,)) for batch in batches)
 
     @abstractmethod
     def _with(self, calibration: Calibration) -> Self:

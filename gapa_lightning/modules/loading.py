@@ -11,6 +11,7 @@ from gapa_lightning.methods.pipeline import Calibrated
 from gapa_lightning.modules.frozen import filled_backbone
 from gapa_lightning.modules.gapa import GAPAModule
 from gapa_lightning.modules.laplace import LaplaceModule
+from gapa_lightning.modules.stored_table import table_in
 from gapa_lightning.observe.tracing.call import UserCode
 from gapa_lightning.storage.files import StrPath
 from gapa_lightning.storage.formats import kind_of
@@ -62,6 +63,7 @@ def load(
         loaded = gapa_in(read_calibration(calibration), calibration, model, UserCode(code))
     else:
         loaded = gapa_in(content, path, model, UserCode(code))
+    loaded._reading(table_in(content))
     return loaded if calibration is None else loaded._opened(calibration)
 
 

@@ -233,3 +233,37 @@ def test_new_rows_that_repeat_old_ones_by_chance_are_scored():
 
     data = TableDataModule(discrete(0), target="price", task="regression", test_path=discrete(1))
     assert len(data.test_dataloader().dataset) == 500
+
+
+@pytest.mark.parametrize("marker", [-999, -9999.0, 99999, 1e30])
+@pytest.mark.parametrize(("column", "every"), [("price", 33), ("price", 8), ("area", 8)])
+def test_a_conventional_marker_far_from_the_others_is_an_empty_cell(marker, column, every, printed):
+    marked, empty = (
+        TABLE.assign(**{column: TABLE[column].mask(TABLE["id"] % every == 0, v)}) for v in (marker, None)
+    )
+    torch.testing.assert_close(read(marked), read(empty), rtol=0, atol=0)
+    assert "the target is missing. If" in printed() or "is taken for no value" in printed()
+    assert (
+        max(part.abs().max() for part in read(marked, missing=[], keep_extremes=True)) >= abs(marker) * 0.99
+    )
+
+
+def test_another_far_target_that_repeats_is_asked_about():
+    table = TABLE.assign(price=PRICE.mask(TABLE["id"] % 10 == 0, 77777))
+    with pytest.raises(GAPAError, match=r"is 77777 in rows 9, 19.*missing=\[77777\].*missing=\[\]"):
+        read(table)
+    assert [len(read(table, missing=given)[1]) for given in ([77777], [])] == [90, 100]
+
+
+def test_a_later_file_may_have_markers_that_training_lacked():
+    new = houses(4, seed=1).assign(price=[-999, 5000, -999, 6000])
+    assert TableDataModule(TABLE, target="price", test_path=new).test_dataloader().dataset.y.tolist() == [
+        [5000],
+        [6000],
+    ]
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
+def test_an_infinite_target_is_an_error(name):
+    with pytest.raises(GAPAError, match="of the column 'price' holds '-inf'"):
+        read(saved(TABLE.assign(price=PRICE.mask(TABLE["id"] == 9, -np.inf)), name))

@@ -14,6 +14,7 @@ from gapa_lightning.datamodules.tables.encoding import Encoding
 from gapa_lightning.datamodules.tables.files import Chunk, TableFile, TableSource
 from gapa_lightning.datamodules.tables.kinds import ends_in_total, markers
 from gapa_lightning.datamodules.tables.learning import find_columns, learn_encoding
+from gapa_lightning.datamodules.tables.markers import marked_input, marked_target, names_all_markers
 from gapa_lightning.datamodules.tables.notation import Notation
 from gapa_lightning.datamodules.tables.options import (
     MISSING,
@@ -61,7 +62,11 @@ def _read_new(
     check_names(chunk, file.name, options)
     targets, candidates = find_columns(chunk, file.name, options)
     inputs = [column for column in candidates.values() if isinstance(column, Column)]
-    chunk, parsed = _parsed(chunk, notation, targets, inputs)
+    parsed = notation.read(chunk, targets + inputs)
+    if not names_all_markers(options.missing):
+        targets = [marked_target(target, chunk, parsed, file) for target in targets]
+        candidates |= {column.name: marked_input(column, parsed) for column in inputs}
+    chunk, parsed = _with_targets(chunk, parsed, targets, file)
     structure, split = structured(plan(len(chunk)), targets, candidates, chunk, parsed, options)
     masks = split.masks()
     _check_rows(file, {name: int(mask.sum()) for name, mask in masks.items() if mask.any()})
@@ -89,7 +94,8 @@ def read_held_out(
     calibrated_on: Origin | None = None,
 ) -> tuple[dict[str, TableRows], np.ndarray]:
     """The rows, and their hashes."""
-    file, chunk, parsed = with_all_problems(partial(_read_encoded, path, learnt.encoding), options)
+    read = partial(_read_encoded, path, learnt.encoding, is_new=True)
+    file, chunk, parsed = with_all_problems(read, options)
     hashes = learnt.encoding.row_hashes(parsed)
     known = {"the network was trained on": learnt.origin, "the calibration has learnt from": calibrated_on}
     for use, origin in known.items():
@@ -130,16 +136,16 @@ def _doubtful_markers(chunk: Chunk, file: TableFile) -> list[TableProblem]:
     ]
 
 
-def _parsed(
-    chunk: Chunk, notation: Notation, targets: list[Column], inputs: list[Column]
+def _with_targets(
+    chunk: Chunk, parsed: Parsed, targets: list[Column], file: TableFile
 ) -> tuple[Chunk, Parsed]:
     """A target such as 9,999 or -1 kg proves to be missing only once it is read as a number."""
-    parsed = notation.read(chunk, targets + inputs)
     unlabelled = np.any([target.is_missing(parsed) for target in targets], axis=0)
     if not unlabelled.any():
         return chunk, parsed
-    chunk = _without(unlabelled, chunk, notation.file)
-    return chunk, notation.read(chunk, targets + inputs)
+    kept = ~unlabelled
+    parsed = {name: v[kept] if isinstance(v, np.ndarray) else v.filter(kept) for name, v in parsed.items()}
+    return _without(unlabelled, chunk, file), parsed
 
 
 def _without(unlabelled: np.ndarray, chunk: Chunk, file: TableFile) -> Chunk:
@@ -151,18 +157,22 @@ def _without(unlabelled: np.ndarray, chunk: Chunk, file: TableFile) -> Chunk:
     note = f"Dropped {which_rows(chunk.rows[unlabelled])}: the target is missing."
     written = as_text(chunk.column(targets[0]).filter(unlabelled)).unique().to_pylist()
     if len(targets) == 1 and (words := [cell for cell in written if cell and cell.strip()]):
-        note += f" If {listed(words)} is a real value, set `missing`."
+        note += f" If {listed(words)} is a real value, set `missing` without it."
     file.notes.append(note)
     return chunk[~unlabelled]
 
 
 def _read_encoded(
-    path: TableSource, encoding: Encoding, options: TableOptions
+    path: TableSource, encoding: Encoding, options: TableOptions, *, is_new: bool = False
 ) -> tuple[TableFile, Chunk, Parsed]:
     file = TableFile(path, options, list(dict.fromkeys(c.name for c in encoding.targets + encoding.inputs)))
     notation = Notation(file, encoding.markers(options.missing), encoding.habits)
     chunk = _labelled_rows(file, notation.missing)
-    return file, *_parsed(chunk, notation, encoding.targets, file.present(chunk, encoding.inputs))
+    parsed = notation.read(chunk, encoding.targets + file.present(chunk, encoding.inputs))
+    if is_new and not (names_all_markers(encoding.missing) or names_all_markers(options.missing)):
+        for target in encoding.targets:
+            marked_target(target, chunk, parsed, file)
+    return file, *_with_targets(chunk, parsed, encoding.targets, file)
 
 
 def _check_rows(file: TableFile, sizes: dict[str, int]) -> None:

@@ -125,6 +125,7 @@ def _input(column: Column, parsed: Parsed) -> str:
     text += f"; on the clock of {column.zone}" if column.zone else ""
     if absent.any():
         text += f"; {absent.sum():,} missing, filled with {shown_value(column, column.centre)}"
+        text += "".join(f"; {marker:.12g} is taken for no value" for marker in column.markers)
     if (
         column.kind == "number"
         and not column.unit

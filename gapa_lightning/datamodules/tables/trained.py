@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -56,8 +57,10 @@ class TrainedTable(Record, schema="trained table"):
     calibrated_on: Origin | None = None
 
     @classmethod
-    def of(cls, learnt: LearntTable, options: TableOptions) -> Self:
-        return cls(learnt, {name: getattr(options, name) for name in (*FRAME_OPTIONS, *FILE_OPTIONS)})
+    def of(cls, learnt: LearntTable, options: TableOptions, calibrated_on: Origin | None) -> Self:
+        return cls(
+            learnt, {name: getattr(options, name) for name in (*FRAME_OPTIONS, *FILE_OPTIONS)}, calibrated_on
+        )
 
     @classmethod
     def of_checkpoint(cls, state: dict[str, Any], arguments: dict[str, Any]) -> Self:
@@ -68,13 +71,23 @@ class TrainedTable(Record, schema="trained table"):
 
     def continuing(self, stored: dict[str, Any] | None) -> Self:
         """For the calibration in a file that holds `stored` as its table."""
-        return replace(self, calibrated_on=(stored and self.from_state(stored).calibrated_on) or None)
+        return replace(self, calibrated_on=self.from_state(stored).calibrated_on if stored else None)
 
     def new_rows(self, table: Any) -> NewRows:
         return NewRows(_source(table), self._options, self.learnt.encoding, Ranks())
 
     def inputs(self, table: Any) -> Iterator[Tensor]:
         return (x for x, _ in self.new_rows(table))
+
+    def cells_at(self, table: Any, places: np.ndarray) -> pa.Table:
+        """The table's own cells, in the order of `places`."""
+        ordered, parts, start = np.sort(places), [], 0
+        for chunk in self.new_rows(table)._file(self._options).chunks():
+            parts.append(
+                chunk.cells.take(ordered[(ordered >= start) & (ordered < start + len(chunk))] - start)
+            )
+            start += len(chunk)
+        return pa.concat_tables(parts).take(np.searchsorted(ordered, places))
 
     def described_inputs(self, frame: Any) -> tuple[list[Tensor], FrameRows]:
         if not isinstance(frame, pd.DataFrame):

@@ -1,17 +1,17 @@
 """A trained model together with its calibration."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from gapa_lightning.compat.lightning import follow_parameters, transferred_alone
+from gapa_lightning.compat.lightning import follow_parameters
 from gapa_lightning.compat.switches import never_compiled
 from gapa_lightning.compat.torch import MoveHooks, module_names
 from gapa_lightning.core.fitted import Calibration
-from gapa_lightning.core.prediction import AnyPrediction, Prediction
+from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.core.prediction.deferred import Deferred
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.core.tasks.base import Request
@@ -20,10 +20,16 @@ from gapa_lightning.methods.gapa.conversion import Conversion
 from gapa_lightning.methods.gapa.export import export_program
 from gapa_lightning.methods.gapa.measuring import GAPAMethod
 from gapa_lightning.methods.gapa.posterior import FittedGAPA
-from gapa_lightning.methods.pipeline import Calibrated, check_fingerprint, read_alone, repair_request
-from gapa_lightning.observe.loading.reader import RawBatch, Reader, in_own_order
-from gapa_lightning.observe.steps.splitter import Splitter
-from gapa_lightning.observe.tracing.borrowing import borrowed, device_of
+from gapa_lightning.methods.pipeline import (
+    Calibrated,
+    check_fingerprint,
+    read_alone,
+    read_calls,
+    repair_request,
+)
+from gapa_lightning.methods.tables import is_table
+from gapa_lightning.observe.loading.reader import Reader
+from gapa_lightning.observe.tracing.borrowing import device_of
 from gapa_lightning.observe.tracing.call import BoundCall, UserCode
 from gapa_lightning.observe.tracing.copying import frozen_copy
 from gapa_lightning.observe.tracing.fingerprints import all_modules, check_unsaved, fingerprint, hashes_of
@@ -75,6 +81,8 @@ class GAPA(MoveHooks, Calibrated):
         Returns:
             A `RegressionPrediction` or a `ClassPrediction`, shaped like the model's output.
         """
+        if self._table is not None and len(args) == 1 and is_table(args[0]):
+            return self.predict(args[0])
         self._check_weights()
         inputs = self._conversion(Inputs(args, kwargs))
         if self._fitted.posterior.plan.probes is None:
@@ -97,27 +105,8 @@ class GAPA(MoveHooks, Calibrated):
         moved = inputs.map(lambda t: t.to(device if t.device == origin else t.device, copy=True))
         return self._predict(self._conversion(moved), pooled=False).variance
 
-    def predict(self, loader: Any) -> AnyPrediction:
-        """Predict every row of a loader, in this process.
-
-        Args:
-            loader: A DataLoader or any iterable of batches like the validation loader's, with or without
-                their targets.
-
-        Returns:
-            One prediction, on the CPU. Rows are in the loader's order, or its data set's where it shuffles.
-            Batches with fewer tokens or pixels than others are filled up with NaN.
-        """
-        network, parts, device = self._network, [], device_of(self.model)
-        splitter = Splitter(network, self._fitted.posterior.plan.layout.task_name)
-        for number, batch in enumerate(in_own_order(loader)):
-            with borrowed(self.model):
-                batch = transferred_alone(self.model, batch, 0, device, network.needed("datamodule"))
-            calls = splitter.inputs(RawBatch(batch, 0, number))
-            parts += [self(*inputs.args, **inputs.kwargs).to("cpu") for inputs in calls]
-        if not parts:
-            raise GAPAError("The loader yields no batches. Give it data.")
-        return Prediction._joined(parts)
+    def _calls(self, loader: Any) -> Iterator[Inputs]:
+        return read_calls(self._network, self._fitted.posterior.plan.layout.task_name, loader)
 
     @property
     def _network(self) -> BoundCall:

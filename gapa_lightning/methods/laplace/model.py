@@ -1,5 +1,6 @@
 """A trained network together with its calibrated Laplace approximation."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -15,7 +16,13 @@ from gapa_lightning.core.tasks.base import Request
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.laplace.approximation import Approximation, Units
 from gapa_lightning.methods.laplace.measuring import LaplaceMethod
-from gapa_lightning.methods.pipeline import Calibrated, check_fingerprint, read_alone, repair_request
+from gapa_lightning.methods.pipeline import (
+    Calibrated,
+    check_fingerprint,
+    read_alone,
+    read_calls,
+    repair_request,
+)
 from gapa_lightning.observe.loading.reader import Reader
 from gapa_lightning.observe.tracing.borrowing import borrowed, device_of
 from gapa_lightning.observe.tracing.call import BoundCall, Call
@@ -79,6 +86,9 @@ class Laplace(Calibrated):
 
     def _rows(self, loader: Any) -> Reader:
         return read_alone(self._network, self._fitted.layout.task_name, loader)
+
+    def _calls(self, loader: Any) -> Iterator[Inputs]:
+        return read_calls(self._network, self._fitted.layout.task_name, loader)
 
     def _with(self, calibration: Calibration) -> Self:
         return type(self)(self._network, replace(self._fitted, calibration=calibration))

@@ -1,4 +1,4 @@
-"""`gapa recalibrate`, and the use of its file by later commands."""
+"""`gapa select`, `update` and `recalibrate`, and the use of their calibrations by later commands."""
 
 import argparse
 import inspect
@@ -13,11 +13,15 @@ from gapa_lightning.cli.commands import CLI
 from gapa_lightning.cli.console import command
 from gapa_lightning.compat.lightning import callbacks_of, subcommand_parser
 from gapa_lightning.datamodules import TableDataModule
+from gapa_lightning.datamodules.tables.trained import TrainedTable
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.methods.pipeline import Calibrated
 from gapa_lightning.modules.loading import load
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.storage.files import read_torch_file
-from gapa_lightning.storage.locations import inside, is_file, location, parent
+from gapa_lightning.storage.locations import Location, inside, is_file, location, parent
+
+COMMANDS = ("recalibrate",)
 
 
 def calibration_owner(trainer: Trainer, model: LightningModule) -> PredictorModule | GAPACallback:
@@ -26,12 +30,12 @@ def calibration_owner(trainer: Trainer, model: LightningModule) -> PredictorModu
         if isinstance(owner, PredictorModule | GAPACallback):
             return owner
     raise GAPAError(
-        f"Only a run with error bars can change its calibration, and this one has {type(model).__name__} "
-        "alone. Fit it with GAPACallback, and keep the callback."
+        f"Only a run with error bars has a calibration, and this one has {type(model).__name__} alone. "
+        "Fit it with GAPACallback, and keep the callback."
     )
 
 
-class RecalibratingTrainer(Trainer):
+class LabellingTrainer(Trainer):
     # Lightning's CLI makes each command from a method of its Trainer.
 
     def recalibrate(
@@ -56,61 +60,82 @@ class RecalibratingTrainer(Trainer):
             class_offsets: Whether to fit an offset for each class, as when their rates have changed. By
                 default as in the first fit.
         """
+        path = _unused(output, "recalibrate") if output else _numbered(ckpt_path, "recalibrated")
+        calibrated, _ = self._calibrated(model, datamodule, ckpt_path, "recalibrate")
+        self._save(calibrated.recalibrate(input, class_offsets=class_offsets), path)
+
+    def _calibrated(
+        self, model: LightningModule, datamodule: LightningDataModule | None, ckpt_path: str, name: str
+    ) -> tuple[Calibrated, TrainedTable]:
+        """The run's error bars, which read files as this command's options say."""
         owner = calibration_owner(self, model)
         if not isinstance(datamodule, TableDataModule):
-            raise GAPAError(
-                "recalibrate needs a run on a table. For other data, call recalibrate(loader) in Python."
-            )
-        numbered = (inside(parent(ckpt_path), f"recalibrated-{number}.pt") for number in itertools.count(1))
-        path = location(output) if output else next(path for path in numbered if not is_file(path))
-        if is_file(path):
-            raise GAPAError(f"{path} exists, and recalibrate replaces nothing. Name a new file as --output.")
+            raise GAPAError(f"{name} needs a run on a table. For other data, call {name} in Python.")
         checkpoint = read_torch_file(ckpt_path)
-        if TableDataModule.__name__ not in checkpoint:
+        if (key := type(datamodule).__qualname__) in checkpoint:
+            datamodule.load_state_dict(checkpoint[key])
+        if (table := datamodule._trained_table) is None:
             raise GAPAError(f"{ckpt_path} holds no table encoding. Pass the checkpoint of a fit on a table.")
-        datamodule.load_state_dict(checkpoint[TableDataModule.__name__])
-        datamodule.paths["val"] = input
         model.on_load_checkpoint(checkpoint)
         model.load_state_dict(checkpoint["state_dict"])
         if isinstance(owner, PredictorModule):
             calibrated = owner._calibrated
         else:
             calibrated = load(owner._calibration_file or ckpt_path, model, **owner._options.code)
-        fresh = calibrated.recalibrate(datamodule.val_dataloader(), class_offsets=class_offsets)
+        return calibrated._reading(table), table
+
+    def _save(self, calibrated: Calibrated, path: Location) -> None:
         try:
-            fresh.save(path)
+            calibrated.save(path)
         except (OSError, RuntimeError) as error:
             raise GAPAError(f"{path} cannot be written ({error}). Name another file as --output.") from error
-        rank_zero_info(f"Wrote the new calibration to {path}. The run's own is unchanged.")
+        rank_zero_info(f"Wrote the new calibration to {path}. The one that it started from is unchanged.")
         self.new_calibration = path
 
 
-class RecalibratingCLI(CLI):
-    """It needs `RecalibratingTrainer` as its `trainer_class`."""
+def _unused(output: str, name: str) -> Location:
+    if is_file(output):
+        raise GAPAError(f"{output} exists, and {name} replaces nothing. Name a new file as --output.")
+    return location(output)
+
+
+def _numbered(ckpt_path: str, stem: str) -> Location:
+    paths = (inside(parent(ckpt_path), f"{stem}-{number}.pt") for number in itertools.count(1))
+    return next(path for path in paths if not is_file(path))
+
+
+class LabellingCLI(CLI):
+    """It needs `LabellingTrainer` as its `trainer_class`."""
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
-        return CLI.subcommands() | {"recalibrate": {"model", "datamodule"}}
+        return CLI.subcommands() | {name: {"model", "datamodule"} for name in COMMANDS}
 
     def parse_arguments(self, parser: Any, args: Any) -> None:
-        text = "A file from gapa recalibrate, to use in place of the run's own calibration."
-        for name in ("test", "predict", "recalibrate"):
+        text = "A file from gapa update or recalibrate, to use in place of the run's own calibration."
+        for name in ("test", "predict", *COMMANDS):
             subcommand_parser(self, name).add_argument("--calibration", type=str | None, help=text)
-        if "weights_only" in inspect.signature(Trainer.fit).parameters:
-            # A run's config holds it.
-            recalibrate = subcommand_parser(self, "recalibrate")
-            recalibrate.add_argument("--weights_only", type=bool | None, help=argparse.SUPPRESS)
+        # A run's config holds it.
+        for name in COMMANDS if "weights_only" in inspect.signature(Trainer.fit).parameters else ():
+            subcommand_parser(self, name).add_argument(
+                "--weights_only", type=bool | None, help=argparse.SUPPRESS
+            )
         super().parse_arguments(parser, args)
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         trainer = super().instantiate_trainer(**kwargs)
         if (path := self.config[self.subcommand].get("calibration")) is not None:
             calibration_owner(trainer, self.model)._calibration_file = location(path)
+            stored = read_torch_file(path).get("trained_table")
+            if stored and isinstance(self.datamodule, TableDataModule):
+                self.datamodule._calibrated_on = TrainedTable.from_state(stored).calibrated_on
         return trainer
 
     def after_recalibrate(self) -> None:
-        assert isinstance(self.trainer, RecalibratingTrainer)
-        run = [*self._run_options(without="--calibration"), "--calibration", self.trainer.new_calibration]
-        test = command("test", *run, "--data.test_path", "NEW.csv")
+        test = command("test", *self._new_run(), "--data.test_path", "NEW.csv")
         rank_zero_info(f"To score it on other new rows: {test}")
-        self._suggest_predict(run)
+        self._suggest_predict(self._new_run())
+
+    def _new_run(self) -> list[Any]:
+        assert isinstance(self.trainer, LabellingTrainer)
+        return [*self._run_options(without="--calibration"), "--calibration", self.trainer.new_calibration]
