@@ -1,7 +1,7 @@
 """Scores of predictions, as torchmetrics. Each takes `update(prediction, target)`.
 
 They are means over every output of every example, in the target's units. Ignored labels, and targets
-of NaN, do not count.
+of NaN, do not count. A third argument gives each example a weight.
 """
 
 from typing import Any
@@ -32,16 +32,19 @@ class _Mean(KeepsPrecision):
     def __init__(self, shape: tuple[int, ...] = (), **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.add_state("total", torch.zeros(shape, dtype=torch.float64), dist_reduce_fx="sum")
-        self.add_state("count", torch.tensor(0), dist_reduce_fx="sum")
+        self.add_state("count", torch.zeros((), dtype=torch.float64), dist_reduce_fx="sum")
 
     def _values(self, prediction: Any, target: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def update(self, prediction: Prediction, target: Tensor) -> None:
+    def update(self, prediction: Prediction, target: Tensor, weight: Tensor | None = None) -> None:
         values = self._values(prediction, target).reshape(-1, *self.total.shape)
-        values = values[prediction._labelled(target).flatten()]
-        self.total += values.sum(0, dtype=torch.float64)
-        self.count += len(values)
+        labelled = prediction._labelled(target).flatten()
+        weight = self.count.new_ones(1) if weight is None else weight.to(self.count).flatten()
+        weight = weight.to(values.device).repeat_interleave(len(values) // len(weight))
+        counted = labelled & (weight > 0)
+        self.total += (values[counted].double() * weight[counted].view(-1, *[1] * self.total.ndim)).sum(0)
+        self.count += weight[counted].sum()
 
     def compute(self) -> Tensor:
         return self.total / self.count

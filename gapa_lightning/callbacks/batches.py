@@ -5,11 +5,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from gapa_lightning.core.prediction import Prediction
+from gapa_lightning.core.prediction import Prediction, RegressionPrediction
 from gapa_lightning.core.rows import Rows
 from gapa_lightning.methods.gapa.model import GAPA
 from gapa_lightning.modules.scoreboard import predict_all
 from gapa_lightning.observe.loading.reader import RawBatch
+from gapa_lightning.observe.steps.returned import Returned, describe
 from gapa_lightning.observe.steps.splitter import Splitter
 from gapa_lightning.observe.steps.watching import NextStep
 
@@ -34,5 +35,13 @@ class WatchedBatch:
         return predict_all(self.gapa, calls), torch.cat([part.target for part in self.rows])
 
     @cached_property
-    def predicted(self) -> Prediction:
-        return predict_all(self.gapa, self.splitter.inputs(self.step.recording.raw, self.step.recording))
+    def predicted(self) -> Returned:
+        recording = self.step.recording
+        calls = self.splitter.inputs(recording.raw, recording)
+        parts = [Prediction._joined([predict_all(self.gapa, [inputs.map(torch.clone)])]) for inputs in calls]
+        base = Prediction._joined(parts)
+        if not isinstance(base, RegressionPrediction):
+            return Returned(base, base)
+        sizes = [(inputs, len(part.mean)) for inputs, part in zip(calls, parts, strict=True)]
+        with torch.autocast(base.mean.device.type, enabled=False):
+            return describe(recording, self.splitter.network, sizes, base)

@@ -1,24 +1,34 @@
 """Keeping the error bars of a `predict` run, in the loader's order, without ever stopping that run."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torch.utils.data import DistributedSampler
 
+from gapa_lightning.callbacks.units import UNRELATED, joined
 from gapa_lightning.compat.lightning import callbacks_of, returns_predictions
 from gapa_lightning.compat.twins import is_a
 from gapa_lightning.core.prediction import Prediction
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.errors import GAPAError, GAPAWarning
 from gapa_lightning.modules.trainer_data import flattened, ranks_of
+from gapa_lightning.observe.steps.returned import Returned
+
+# The place in the loader of each item in each of a rank's batches, where ranks share it out.
+Items = list[list[int]] | None
 
 
 class PredictionCollector:
     """What goes wrong is kept, and raised only to someone who asks for the error bars."""
 
+    # Whether a step returned what the error bars could not be related to.
+    is_unrelated = False
+
     def __init__(self, trainer: Trainer | None = None) -> None:
-        self.parts: dict[int, list[Prediction]] = {}
+        self.parts: dict[int, list[Returned]] = {}
         self.joined: list[Prediction] | None = None
         self.failure: str | None = None
         callbacks = [] if trainer is None else callbacks_of(trainer)
@@ -30,13 +40,14 @@ class PredictionCollector:
                 "This run wrote its predictions as they came, and kept none. Call gapa.predict(loader)."
             )
 
-    def add(self, loader: int, predict: Callable[[], Prediction]) -> None:
+    def add(self, loader: int, predict: Callable[[], Returned]) -> None:
         if self.failure is not None:
             return
         try:
             self.parts.setdefault(loader, []).append(predict().to("cpu"))
         except Exception as error:
-            self.failure = f"The batches got no error bars. {type(error).__name__}: {error}"
+            kind = "" if isinstance(error, GAPAError) else f"{type(error).__name__}: "
+            self.failure = f"The batches got no error bars. {kind}{error}"
 
     def finish(self, trainer: Trainer) -> None:
         """All ranks call it together, and all get every row."""
@@ -47,21 +58,39 @@ class PredictionCollector:
         self.failure = next((failure for failure, _ in shares if failure), None)
         try:
             self.joined = [
-                _in_order([share[i] for _, share in shares]) for i in range(len(loaders) * (not self.failure))
+                self._whole([share[i] for _, share in shares])
+                for i in range(len(loaders) * (not self.failure))
             ]
         except GAPAError as error:
             self.failure = str(error)
+
+    def _whole(self, shares: list[tuple[list[Returned], Items]]) -> Prediction:
+        """One loader's rows, from each rank's batches and their items."""
+        if not (parts := [part for batches, _ in shares for part in batches]):
+            raise GAPAError("A loader to predict had no batches. Give it data.")
+        if (whole := joined(parts)) is None:
+            whole, self.is_unrelated = Prediction._joined([part.base for part in parts]), True
+        if len(shares) == 1:
+            return whole
+        described = not self.is_unrelated and all(part.described for part in parts)
+
+        def size(part: Returned) -> int:
+            return len((part.described if described and part.described else part.base).mean)
+
+        sizes = [([*map(size, batches)], items) for batches, items in shares]
+        return whole[_order(sizes)]
 
     def result(self) -> Any:
         if self.failure is not None or self.joined is None:
             raise GAPAError(
                 self.failure or "GAPACallback has no predictions yet. Call trainer.predict first."
             )
+        if self.is_unrelated:
+            warnings.warn(UNRELATED, GAPAWarning, stacklevel=3)
         return self.joined[0] if len(self.joined) == 1 else self.joined
 
 
-def _items(loader: Any, trainer: Trainer) -> list[list[int]] | None:
-    """The place in the loader of each item in each of this rank's batches, where ranks share it out."""
+def _items(loader: Any, trainer: Trainer) -> Items:
     batcher = getattr(loader, "batch_sampler", None)
     sampler = getattr(loader if batcher is None else batcher, "sampler", None)
     if trainer.world_size == 1 or not isinstance(sampler, DistributedSampler):
@@ -76,16 +105,11 @@ def _items(loader: Any, trainer: Trainer) -> list[list[int]] | None:
     return [[next(places) for _ in batch] for batch in batches]
 
 
-def _in_order(shares: list[tuple[list[Prediction], list[list[int]] | None]]) -> Prediction:
-    parts = [part for batches, _ in shares for part in batches]
-    if not parts:
-        raise GAPAError("A loader to predict had no batches. Give it data.")
-    if len(shares) == 1:
-        return Prediction._joined(parts)
+def _order(shares: list[tuple[list[int], Items]]) -> Tensor:
+    """The ranks' rows in the loader's order, given the size of each batch."""
     places = []
     for batches, items in shares:
-        for number, batch in enumerate(batches):
-            rows = len(torch.atleast_1d(batch.mean))
+        for number, rows in enumerate(batches):
             if items is None or (len(items[number]) not in (1, rows)):
                 raise GAPAError(
                     "The ranks' rows cannot be put in order, since the loader is a stream, shuffles, has a "
@@ -97,4 +121,4 @@ def _in_order(shares: list[tuple[list[Prediction], list[list[int]] | None]]) -> 
     batch_of = torch.arange(len(places)).repeat_interleave(torch.tensor([len(part) for part in places]))
     first = torch.full((int(place.max()) + 1,), len(places)).scatter_reduce(0, place, batch_of, "amin")
     rows_kept = (batch_of == first[place]).nonzero()[:, 0]
-    return Prediction._joined(parts)[rows_kept[place[rows_kept].argsort(stable=True)]]
+    return rows_kept[place[rows_kept].argsort(stable=True)]

@@ -1,6 +1,5 @@
 """GAPA-Free after `fit`, on a LightningModule that knows nothing of it."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -46,7 +45,13 @@ from gapa_lightning.observe.tracing.copying import check_copy, frozen_copy, has_
 from gapa_lightning.observe.tracing.fingerprints import fingerprint
 from gapa_lightning.storage.files import read_torch_file
 from gapa_lightning.storage.locations import Location, inside, parent, remove
-from gapa_lightning.storage.naming import calibration_name, find_calibration, near, not_found_error
+from gapa_lightning.storage.naming import (
+    calibration_name,
+    find_calibration,
+    near,
+    not_found_error,
+    output_label,
+)
 
 # Before training, a step is checked on this many validation batches.
 CHECKED_BATCHES = 32
@@ -123,6 +128,7 @@ class GAPACallback(EitherCallback):
     def predictions(self) -> Any:
         """One `Prediction` on the CPU for all rows of the latest `trainer.predict`, in the loader's order.
 
+        For a regression it has the rows, the shape and the units of the tensor that `predict_step` returned.
         For several loaders it is a list, with one for each.
         """
         return self._results.latest(self._options.code).collector.result()
@@ -140,8 +146,7 @@ class GAPACallback(EitherCallback):
 
     @property
     def _output_name(self) -> str:
-        output = self._options.stored_output
-        return "" if output is None else "_".join(re.findall(r"\w+", str(output).casefold()))
+        return output_label(self._options.stored_output)
 
     # Before training: everything that can already be known to fail.
 
@@ -317,7 +322,9 @@ class GAPACallback(EitherCallback):
         dataloader_idx: int = 0,
     ) -> None:
         if tested := self._watched.tested:
-            self._scoreboard.update(trainer.test_dataloaders, dataloader_idx, batch_idx, *tested)
+            self._scoreboard.update(
+                trainer.test_dataloaders, dataloader_idx, batch_idx, *tested, weights_of(self._watched.rows)
+            )
 
     def on_predict_batch_start(
         self,

@@ -1,5 +1,6 @@
 """Where a run's predictions come from: the module itself, or a `GAPACallback` beside it."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -7,11 +8,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from gapa_lightning.callbacks.gapa import GAPACallback
+from gapa_lightning.callbacks.units import UNRELATED
 from gapa_lightning.compat.lightning import callbacks_of
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.core.rows import Rows
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.errors import GAPAError, GAPAWarning
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.observe.loading.reader import RawBatch
 
@@ -52,7 +54,11 @@ def predicted_batch(trainer: Trainer, pl_module: LightningModule, batch: RawBatc
     check_error_bars(trainer, pl_module)
     if isinstance(pl_module, PredictorModule):
         return pl_module._predict(pl_module._splitter.inputs(batch, predicting=True))
-    return _gapa_callback(trainer)._watched.predicted
+    returned = _gapa_callback(trainer)._watched.predicted
+    if returned.described is None or len(returned.described.mean) != len(returned.base.mean):
+        warnings.warn(UNRELATED, GAPAWarning, stacklevel=2)
+        return returned.base
+    return returned.described
 
 
 def calibration_of(trainer: Trainer, pl_module: LightningModule) -> Calibration | None:

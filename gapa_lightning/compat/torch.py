@@ -118,6 +118,15 @@ def is_pointwise(name: str) -> bool:
     """Whether torch's function of this name treats each entry by itself. Aliases carry no tag."""
     if name.startswith(("special_", "arc")) or name in ("rpow", "rdiv", "absolute", "multiply", "divide"):
         return "softmax" not in name
+    return _has_tag(name, torch.Tag.pointwise)
+
+
+@functools.cache
+def is_random(name: str) -> bool:
+    return _has_tag(name, torch.Tag.nondeterministic_seeded)
+
+
+def _has_tag(name: str, tag: Any) -> bool:
     operator = getattr(torch.ops.aten, name, None) if name.isidentifier() else None
     overloads = operator.overloads() if hasattr(operator, "overloads") else ()  # type: ignore[union-attr]
-    return any(torch.Tag.pointwise in getattr(operator, overload).tags for overload in overloads)
+    return any(tag in getattr(operator, overload).tags for overload in overloads)

@@ -31,13 +31,15 @@ class Bounds(Record, schema="bounds"):
     # The ends hold for the predictions between these two. None stands for all predictions.
     floor: Tensor | None = None
     ceiling: Tensor | None = None
+    # Whether the targets are counts.
+    whole: bool = False
 
     def at(self, mean: Tensor) -> "Bounds":
         """For these predictions: without an end that a prediction lies clearly beyond."""
         if self.floor is None or self.ceiling is None:
             return self
         low = self.low.where(mean >= self.floor, -math.inf)
-        return Bounds(low, self.high.where(mean <= self.ceiling, math.inf), self.inferred)
+        return Bounds(low, self.high.where(mean <= self.ceiling, math.inf), self.inferred, whole=self.whole)
 
     @property
     def ends(self) -> tuple[Tensor, Tensor]:

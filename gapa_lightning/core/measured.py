@@ -28,6 +28,7 @@ class ValidationRows:
         log_counts: For very many classes, `output` holds the true class's logit and then those of bins,
             and `target` is 0. These are the logs of the bins' sizes, shaped like `output`.
         classes: The true classes then, `(rows, 1)`.
+        weight: That of each row's example, `(rows,)`.
         hashes: By which each row's example is recognised in the training data, `(rows, 1)`.
         group: `(rows,)`. Rows of one entity share a number, and these count up from 0.
     """
@@ -45,6 +46,7 @@ class ValidationRows:
     classes: Tensor | None = None
     hashes: Tensor | None = None
     group: Tensor | None = None
+    weight: Tensor | None = None
 
     def __getitem__(self, rows: Tensor | slice) -> "ValidationRows":
         parts = {name: part for name, part in vars(self).items() if part is not None and name != "own_noise"}

@@ -1,6 +1,5 @@
 """From a method's raw variance, and its distance if it has one, to a calibrated prediction."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from gapa_lightning.core.noise.law import Conditions, NoiseLaw
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.core.tasks.base import OutputBatch
-from gapa_lightning.errors import GAPAWarning
+from gapa_lightning.errors import GAPAError
 
 
 def predict(
@@ -68,10 +67,9 @@ def _steps(noise: NoiseLaw, layout: OutputLayout, mean: Tensor) -> Tensor:
     if position.numel() != steps and sum(size != 1 for size in position.shape) > 1:
         return torch.full_like(position, steps // 2)
     if position.numel() > steps and noise.steps_differ:
-        warnings.warn(
-            f"The prediction has {position.numel()} steps and the validation examples had {steps}. "
-            "Later steps get the noise of the last of those. Fit again with examples of this length.",
-            GAPAWarning,
-            stacklevel=2,
+        raise GAPAError(
+            f"The prediction has {position.numel()} steps, and the error bars reach {steps}, as far as the "
+            "validation examples did. Their errors change from step to step, so later steps were never "
+            "calibrated. Fit again with examples of this length."
         )
     return position

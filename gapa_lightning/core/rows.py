@@ -38,6 +38,7 @@ class Rows:
         target: In the output's units. NaN, or `IGNORED` among class labels, marks an entry with no label.
         masked: Whether a loss chose the labelled rows. The others, such as a graph's held-out nodes, then
             do not count as rows of this data at all.
+        weight: `(rows,)`. How much each row counts in a regression's calibration and scores.
         place: Each row's place in the data, the same for any batch size and number of ranks. It is empty
             until a `Reader` has filled it in.
     """
@@ -45,4 +46,5 @@ class Rows:
     inputs: Inputs
     target: Tensor
     masked: bool = False
+    weight: Tensor | None = field(default=None, kw_only=True)
     place: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.long))

@@ -12,6 +12,7 @@ from gapa_lightning.core.tasks import TASKS
 from gapa_lightning.core.tasks.base import Request
 from gapa_lightning.errors import GAPAError, check_choice
 from gapa_lightning.observe.tracing.call import UserCode
+from gapa_lightning.observe.tracing.outputs import plain_output
 
 T = TypeVar("T")
 
@@ -38,9 +39,11 @@ class CalibrationOptions:
         unpack: A function `batch -> (inputs, target)`. The inputs are a tensor, a tuple of the model's
             arguments, or a dict of its keyword arguments. Given, the model's steps are not followed.
         target: A function `batch -> target`, in the units of the prediction. NaN marks a missing entry.
+        row_weights: A function `batch -> weights`, with one for each row, or False for none. By default a
+            regression takes those of its validation loss. The error bars then hold for the weighted rows.
         output: Which part of the model's result is the prediction: a key, an attribute, an index into a
-            tuple, or a column of a single tensor. A list picks one after another, with a number on a
-            tensor's last axis, and a function takes the result. By default the part that the loss reads.
+            tuple, or a column or a slice of a single tensor. A list picks one after another, with a number on
+            a tensor's last axis, and a function takes the result. By default the part that the loss reads.
         calibrate_on: The index or key of the validation loader to calibrate on, or a list of them. By
             default all are pooled.
     """
@@ -52,6 +55,7 @@ class CalibrationOptions:
     task: str | None = None
     unpack: Callable[[Any], Any] | None = None
     target: Callable[[Any], Any] | None = None
+    row_weights: Callable[[Any], Any] | bool | None = None
     output: int | str | list[int | str] | Callable[[Any], Any] | None = None
     calibrate_on: int | str | list[int | str] | None = None
 
@@ -66,13 +70,7 @@ class CalibrationOptions:
     @property
     def stored_output(self) -> Any:
         """`output` as a plain value. A function is part of `code` instead."""
-        return (
-            None
-            if callable(self.output)
-            else [*self.output]
-            if isinstance(self.output, tuple)
-            else self.output
-        )
+        return None if callable(self.output) else plain_output(self.output)
 
     @property
     def code(self) -> UserCode:
@@ -87,6 +85,8 @@ class CalibrationOptions:
         for name, example in FUNCTIONS.items():
             if getattr(self, name, None) is not None and name not in self.code:
                 raise GAPAError(f"{name} is not a function. Pass {name}=lambda {example}.")
+        if not (callable(self.row_weights) or isinstance(self.row_weights, bool | None)):
+            raise GAPAError("row_weights is no function. Pass row_weights=lambda batch: ..., or False.")
         if self.unpack is not None and {"predict", "target"} & set(self.code):
             raise GAPAError("unpack already gives the inputs and the target. Leave out predict and target.")
 

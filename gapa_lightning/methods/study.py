@@ -9,13 +9,14 @@ from torch import nn
 
 from gapa_lightning.compat.lightning import BATCH_HOOKS, overrides, rank_zero_info
 from gapa_lightning.core.targets import UNLABELLED_PIXEL
+from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.options import CalibrationOptions
 from gapa_lightning.observe.inspection import Inspection, inspect_model
 from gapa_lightning.observe.loading.reader import RawBatch, Reader
 from gapa_lightning.observe.steps.choice import choose_reading
 from gapa_lightning.observe.steps.splitter import Splitter
 from gapa_lightning.observe.tracing.borrowing import borrowed
-from gapa_lightning.observe.tracing.call import BoundCall, UserCode
+from gapa_lightning.observe.tracing.call import BoundCall, Call, UserCode
 
 COUNTED_ROWS = 2**16
 
@@ -45,7 +46,7 @@ def study(
     train: Reader | None,
 ) -> Study:
     """Without `train` the training data is left alone."""
-    base = BoundCall(model, output=options.stored_output, code=code)
+    base = BoundCall(model, Call(weighted=options.row_weights in (None, True)), options.stored_output, code)
     reading = choose_reading(base, options.task, val, trainer)
     network = reading.bound(base)
 
@@ -65,6 +66,8 @@ def study(
         readers = [found.val, *([] if train is None else [train.using(found.splitter.training)])]
         if any(val.ranks.gather(lambda: any(map(_has_counts, readers)))):
             found = for_task("regression")
+    if found.seen.layout.task.has_classes and "row_weights" in code:
+        raise GAPAError("row_weights is for a regression, and this is a classifier. Leave it out.")
     found.seen.layout.task.check_request(options.request, found.seen.layout.channels)
     return found
 

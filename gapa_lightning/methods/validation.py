@@ -15,6 +15,7 @@ from gapa_lightning.core.measured import ValidationRows
 from gapa_lightning.core.missing import Missing, find_missing
 from gapa_lightning.core.overlap import JUDGED_ROWS, judged_values, new_places, row_hashes
 from gapa_lightning.core.ranks import Ranks
+from gapa_lightning.core.resampling import copies_for_each_weight, resampled
 from gapa_lightning.core.rows import Rows
 from gapa_lightning.core.sampling import NamedSample, Sample, sample_keys
 from gapa_lightning.core.tasks.base import Request
@@ -98,10 +99,22 @@ def read_validation(
     if not layout.task.has_classes:
         found = _without_markers(found, method, request)
         check_rows(len(found.rows.place), least, "validation")
-    if method.hashes is None:
+    if method.hashes is not None:
+        (values,) = Sample.merged([share.values for share in shares])
+        found = _only(found, new_places(layout.task, found.rows, method.hashes.cpu(), values, least))
+    return _by_weight(found, least)
+
+
+def _by_weight(found: Validation, least: int) -> Validation:
+    if (copies := copies_for_each_weight(found.rows)) is None:
         return found
-    (values,) = Sample.merged([share.values for share in shares])
-    return _only(found, new_places(layout.task, found.rows, method.hashes.cpu(), values, least))
+    rows, examples = resampled(found.rows, copies), found.examples and resampled(found.examples, copies)
+    if (count := len(rows.place.unique())) < least:
+        raise GAPAError(
+            f"Nearly all of the rows' weight lies on {count} of them. Add rows, or pass row_weights=False."
+        )
+    note = "the error bars hold for the rows as they are weighted, unless row_weights=False."
+    return replace(found, rows=rows, examples=examples, notes=[*found.notes, note])
 
 
 def _without_markers(found: Validation, method: Method, request: Request) -> Validation:
@@ -167,6 +180,9 @@ class _Collected:
         """What all channels of a row share, each `(batch, positions or 1, width)`."""
         measurement, device = measured.measurement, measured.output.device
         carried = {name: getattr(batch, name) for name in CARRIED}
+        if batch.weight is None and not self.layout.task.has_classes:
+            # Another batch may have weights.
+            carried["weight"] = torch.ones(len(measured.output))
         context = {name: part.to(device)[:, None, None] for name, part in carried.items() if part is not None}
         if measurement.distance is not None:
             context["distance"] = measurement.distance.view(len(measured.output), -1, 1)

@@ -31,7 +31,8 @@ def load(
             checkpoint of `BackboneModule`, of a module around one, or of `NNGPModule` needs none.
         calibration: A file that was saved after `update` or `recalibrate`, to use in place of the run's own.
         **code: What the fit was given and a file cannot hold: `predict`, a function as `output` and, for
-            `gapa.predict`, `unpack` or a `datamodule` that has batch hooks.
+            `gapa.predict`, `unpack` or a `datamodule` that has batch hooks. Where a run had a callback
+            for each head, `output` chooses one.
 
     Returns:
         A `GAPA` on the model's device or, from their own runs, an `NNGP` or a Laplace approximation with the
@@ -50,7 +51,7 @@ def load(
         True
     """
     for name in code:
-        if name not in ("predict", "target", "unpack", "output", "datamodule"):
+        if name not in ("predict", "target", "unpack", "output", "row_weights", "datamodule"):
             raise TypeError(f"gl.load got the unknown argument {name!r}.")
     content = read_calibration(path)
     if model is None and kind_of(content) == "backbone":

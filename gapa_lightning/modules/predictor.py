@@ -15,7 +15,7 @@ from gapa_lightning.compat.twins import EitherModule
 from gapa_lightning.core.prediction import AnyPrediction, Prediction
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.methods.pipeline import Calibrated
-from gapa_lightning.modules.scoreboard import Scoreboard, predict_all
+from gapa_lightning.modules.scoreboard import Scoreboard, predict_all, weights_of
 from gapa_lightning.observe.loading.reader import RawBatch
 from gapa_lightning.observe.loading.sources import FindRows
 from gapa_lightning.observe.steps.splitter import Splitter
@@ -160,5 +160,5 @@ class PredictorModule(EitherModule):
         if not (parts := [rows for batch in batches for rows in find(batch)]):
             return None
         tested = self._predict([part.inputs for part in parts]), torch.cat([part.target for part in parts])
-        self._scoreboard.update(loaders, raw.loader, raw.number, *tested)
+        self._scoreboard.update(loaders, raw.loader, raw.number, *tested, weights_of(parts))
         return tested

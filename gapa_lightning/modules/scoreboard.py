@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor
 from torchmetrics import Metric
 
 from gapa_lightning.compat.lightning import log_score
 from gapa_lightning.core.prediction import Prediction
-from gapa_lightning.core.rows import Inputs
+from gapa_lightning.core.rows import Inputs, Rows
 from gapa_lightning.metrics import metrics_for
 from gapa_lightning.modules.trainer_data import flattened, ranks_of
 from gapa_lightning.observe.loading.reader import real_rows
@@ -19,6 +20,12 @@ def predict_all(predictor: Callable[..., Prediction], calls: list[Inputs]) -> Pr
     """One prediction for the calls that a step makes on one batch."""
     parts = [predictor(*inputs.args, **inputs.kwargs) for inputs in calls]
     return parts[0] if len(parts) == 1 else Prediction._joined(parts)
+
+
+def weights_of(parts: list[Rows]) -> Tensor | None:
+    if all(part.weight is None for part in parts):
+        return None
+    return torch.cat([torch.ones(len(p.target)) if p.weight is None else p.weight.cpu() for p in parts])
 
 
 def without_repeats(
@@ -38,13 +45,20 @@ class Scoreboard:
         self.metrics: dict[int, dict[str, Metric]] = {}
 
     def update(
-        self, loaders: Any, dataloader_idx: int, batch_idx: int, prediction: Prediction, target: Tensor
+        self,
+        loaders: Any,
+        dataloader_idx: int,
+        batch_idx: int,
+        prediction: Prediction,
+        target: Tensor,
+        weight: Tensor | None = None,
     ) -> None:
         if dataloader_idx not in self.metrics:
             self.metrics[dataloader_idx] = metrics_for(prediction)
         if scored := without_repeats(loaders, dataloader_idx, batch_idx, prediction, target):
             for name, metric in self.metrics[dataloader_idx].items():
-                metric.update(scored[0].baseline if name.endswith("_constant") else scored[0], scored[1])  # type: ignore[attr-defined]
+                own = scored[0].baseline if name.endswith("_constant") else scored[0]  # type: ignore[attr-defined]
+                metric.update(own, scored[1], None if weight is None else weight[: len(scored[1])])
 
     def compute(self, module: LightningModule) -> dict[int, dict[str, float]]:
         """The scores over all ranks, which must call it together. It empties the board."""

@@ -48,14 +48,19 @@ def inspect_model(network: BoundCall, val: Reader, task: str | None) -> Inspecti
             raise non_finite_error("validation", inputs)
         layout.targets(target, output)
         graph = check_independence(network, names, inputs, len(target))
-        found = finder.found(output, {len(tensor) for tensor in inputs.tensors() if tensor.ndim}, graph)
+        lengths = {len(tensor) for tensor in inputs.tensors() if tensor.ndim}
+        if not (found := finder.found(output, lengths, graph)):
+            # The model is linear, or all its activations belong to experts that take only some rows.
+            finder = SiteFinder(names, of_results=True)
+            output = network.select(_first_call(finder, network, inputs))
+            found = finder.found(output, lengths, graph)
         fresh = inputs.map(torch.clone)
         unsaved = unsaved_weights(network.model, lambda: network.callee(*fresh.args, **fresh.kwargs))
     if not found:
         raise GAPAError(
-            "The model's output does not depend on any activation that GAPA can see, such as ReLU, sin "
-            "or a recurrent layer. Use a network with a hidden layer, in plain PyTorch rather than "
-            "TorchScript, whose forward neither detaches its output nor runs under inference_mode."
+            "The model's output does not depend on any activation or layer that GAPA can see. Use a "
+            "network in plain PyTorch rather than TorchScript, whose forward neither detaches its output "
+            "nor runs under inference_mode."
         )
     hidden = [site for site in found if site.after.depth < finder.layer.depth] or found
     if layout.task.has_classes:

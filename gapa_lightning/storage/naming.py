@@ -1,7 +1,9 @@
 """Where a run's calibration is kept. Its name holds the weights' fingerprint, so runs can share a folder."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.locations import Location, StrPath, inside, is_file, location, matching, parent
@@ -10,6 +12,11 @@ from gapa_lightning.storage.locations import Location, StrPath, inside, is_file,
 def calibration_name(fingerprint: str, label: str = "") -> str:
     """`label` tells apart the callbacks of one run."""
     return f"gapa-{fingerprint[:12]}{'-' * bool(label)}{label}.pt"
+
+
+def output_label(output: Any) -> str:
+    """The label for a value of the option `output`."""
+    return "" if output is None else "_".join(re.findall(r"\w+", str(output).casefold()))
 
 
 def weights_name(fingerprint: str) -> str:
@@ -33,7 +40,7 @@ def find_calibration(folders: Sequence[Location], fingerprint: str, labels: Sequ
         if others := matching(folder, calibration_name(fingerprint, "*")):
             raise GAPAError(
                 f"These weights were calibrated by several callbacks, in {', '.join(others)}. Pass the same "
-                "callbacks in the same order, or name one of those files in gl.load."
+                "callbacks in the same order, or choose one in gl.load with output= or by its file."
             )
     return None
 

@@ -38,7 +38,7 @@ SCHEMAS = {
     "learned noise": Schema("ranks log_slopes trend bias step_sizes network"),
     "rank scale": Schema("starts paces rises lowest"),
     "law network": Schema("ranks features channels outputs constant"),
-    "bounds": Schema("low high inferred", added=_absent("floor ceiling")),
+    "bounds": Schema("low high inferred", added=_absent("floor ceiling") | {"whole": False}),
     "missing": Schema("given low high"),
     "copula": Schema("shape loadings largest conformal"),
     "widening": Schema("time_input last span growth backtest entity_inputs new_entity"),
@@ -60,7 +60,11 @@ SCHEMAS = {
         "sites joint_site joint_sequence output layout",
         added={"call": None, "output_size": 1.0, "unsaved": None, "by_position": False, "probes": None},
     ),
-    "call": Schema("module inputs_from targets_from units needs", added={"shift": False, "plain": False}),
+    "call": Schema(
+        "module inputs_from targets_from units needs",
+        added={"shift": False, "plain": False, "link": None, "weighted": False},
+    ),
+    "link": Schema("steps operands arguments"),
     "site": Schema(
         "module function call calls ndim batch_axis interleaved neuron_axis neurons overwritten",
         added={"rows": "example", "operand": 0},

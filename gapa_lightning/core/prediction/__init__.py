@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from gapa_lightning.core.prediction import mapped  # noqa: F401
 from gapa_lightning.core.prediction.base import Prediction
 from gapa_lightning.core.prediction.classes import ClassPrediction
 from gapa_lightning.core.prediction.regression import RegressionPrediction

@@ -2,9 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from gapa_lightning.core.noise.law import GAUSSIAN, Distribution, NoiseLaw, scor
 from gapa_lightning.core.noise.spline import KNOTS, Spline
 from gapa_lightning.core.prediction.base import NEEDS_REPAIR, Prediction
 from gapa_lightning.core.prediction.columns import Columns, number_columns
-from gapa_lightning.core.targets import IGNORED, aligned
+from gapa_lightning.core.targets import IGNORED, aligned, same_but_for_ones
 from gapa_lightning.errors import GAPAError
 
 
@@ -59,6 +59,8 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
     # Each output's step, where the calibration tells steps apart. It broadcasts against `mean`.
     _step: Tensor | None = field(default=None, repr=False, kw_only=True)
 
+    # Set by the subclass that `map` returns.
+    _map_with: ClassVar[Any]
     _per_example: ClassVar[tuple[str, ...]] = (*Prediction._per_example, "_slopes", "_shift", "_bias")
 
     @property
@@ -118,12 +120,35 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
                 score = score - beyond.where(end.isfinite(), 0)
         return (score.clamp_min(0) * self.std + (y - inside).nan_to_num(0).abs()).to(self.variance.dtype)
 
-    def quantile(self, q: Tensor | float) -> Tensor:
-        """The value with probability `q` below it. `q` is a number, or shaped like `mean`."""
+    def quantile(self, q: Tensor | float | Sequence[float]) -> Tensor:
+        """The value with probability `q` below it.
+
+        `q` is a number, or a tensor shaped like `mean`. A list of levels gives `(levels, *mean.shape)`, as
+        does any other tensor with one axis.
+        """
         levels = torch.as_tensor(q, dtype=torch.float64)
         if not ((levels >= 0) & (levels <= 1)).all():
             raise GAPAError("A quantile's level lies between 0 and 1. For the median, pass 0.5.")
-        return self._cut(self._in_units(self._law.at(torch.special.ndtri(self._like_mean(levels)))))
+        own = not isinstance(q, list | tuple) and same_but_for_ones(levels.shape, self.mean.shape)
+        if levels.ndim == 1 and not own:
+            return torch.stack([self._quantile(level) for level in levels])
+        return self._quantile(levels)
+
+    def _quantile(self, levels: Tensor) -> Tensor:
+        scores = torch.special.ndtri(self._like_mean(levels))
+        return self._rounded(self._cut(self._in_units(self._law.at(scores))))
+
+    def map(self, function: Callable[[Tensor], Any]) -> "RegressionPrediction":
+        """The prediction for `function(target)`, as in `prediction.map(torch.expm1)`.
+
+        `mean`, quantiles, intervals and samples go through the function. `bias`, `variance` and `log_prob`
+        are those of the new distribution, so `mean + bias` is its expected value.
+
+        Args:
+            function: Increasing, and for each entry by itself. It gets tensors shaped like `mean`, some in
+                float64, and may return a numpy array.
+        """
+        return self._map_with(self, function)
 
     def interval(
         self, level: float, conformal: bool = False, *, simultaneous: bool = False
@@ -141,6 +166,10 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
             `(lower, upper)`, each shaped like `mean`.
         """
         check_level(level)
+        lower, upper = self._interval(level, conformal, simultaneous)
+        return self._rounded(lower), self._rounded(upper)
+
+    def _interval(self, level: float, conformal: bool, simultaneous: bool) -> tuple[Tensor, Tensor]:
         joint = self._joint if simultaneous and self._outputs > 1 else None
         if not conformal:
             tail = (1 - level) / 2 if joint is None else joint.tail(float(level), self._shape)
@@ -176,7 +205,7 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
         scores = joint.scores(count * examples, self._shape, generator).to(self.mean.device)
         # A few draws at a time keep the spline's axis of knots from multiplying the memory.
         parts = scores.view(count, *self.mean.shape).split(max(1, 2**18 // max(1, self.mean.numel())))
-        return self._cut(self._in_units(torch.cat([self._law.at(part) for part in parts])))
+        return self._rounded(self._cut(self._in_units(torch.cat([self._law.at(part) for part in parts]))))
 
     @property
     def _metrics(self) -> list[str]:
@@ -254,6 +283,10 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
 
     def _cut(self, values: Tensor) -> Tensor:
         return values if self._bounds is None else self._bounds.at(self.mean).cut(values)
+
+    def _rounded(self, values: Tensor) -> Tensor:
+        """Counts were spread over their unit to fit the law, so the nearest whole number is the right one."""
+        return values.round() + 0 if self._bounds is not None and self._bounds.whole else values
 
     def _like_mean(self, values: Tensor | float) -> Tensor:
         if isinstance(values, float) and self._bounds is not None:

@@ -25,6 +25,7 @@ class Request:
         extent: The lowest and highest of other known targets, such as the training ones, `(2, channels)`.
         earlier: A calibration to repair, with flat channels.
         quiet: Whether the rows have been reported on before.
+        linked: Whether the prediction comes through a link, as that of counts does.
     """
 
     noise: str = "learned"
@@ -34,6 +35,7 @@ class Request:
     extent: Tensor | None = None
     earlier: Calibration | None = None
     quiet: bool = False
+    linked: bool = False
 
 
 class OutputBatch(NamedTuple):

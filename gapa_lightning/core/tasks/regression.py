@@ -1,5 +1,7 @@
 """The task whose outputs are amounts."""
 
+import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -106,6 +108,17 @@ def _bounds(rows: ValidationRows, request: Request) -> Bounds | None:
         rank_zero_info(
             f"GAPA: all targets are {bounds}, so the error bars stop there, unless bounds=(None, None)."
         )
+    known = rows.target[~rows.target.isnan()]
+    was_whole = start.whole if request.earlier is not None and start else request.linked or known.min() == 0
+    if (
+        was_whole
+        and (bounds or start is None)
+        and (known % 1 == 0).all()
+        and known.min() >= 0
+        and known.max() > 1
+    ):
+        zeros = torch.zeros(rows.target.shape[1], dtype=torch.float64)
+        bounds = replace(bounds or Bounds(zeros, zeros + math.inf, True), whole=True)
     if bounds is None or not bounds.inferred:
         return bounds
     return yielding(bounds, rows.target.double(), rows.output.double())

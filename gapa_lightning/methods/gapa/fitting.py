@@ -117,13 +117,14 @@ def calibrated(
 ) -> FittedGAPA:
     """`trained_on` holds more of the training rows' hashes than `posterior` stores."""
     method, val, request = GAPAMethod(setup.network, posterior), setup.val, setup.options.request
+    request = replace(request, quiet=quiet, linked=setup.network.call.link is not None)
     if trained_on is not None:
         method.hashes = trained_on
     found = read_validation(method, val.with_progress(), val.ranks, request)
     if check:
         check_fit(setup, method, found)
     posterior = replace(posterior, plan=replace(posterior.plan, call=setup.splitter.checked_call(val.ranks)))
-    return FittedGAPA(posterior, calibrate(method, found, replace(request, quiet=quiet), setup.trials))
+    return FittedGAPA(posterior, calibrate(method, found, request, setup.trials))
 
 
 def check_fit(setup: FitSetup, method: GAPAMethod, found: Validation) -> None:

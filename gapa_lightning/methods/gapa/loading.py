@@ -11,9 +11,10 @@ from gapa_lightning.methods.gapa.variational_search import VariationalSearch
 from gapa_lightning.observe.tracing.borrowing import device_of
 from gapa_lightning.observe.tracing.call import UserCode
 from gapa_lightning.observe.tracing.fingerprints import check_unsaved, fingerprint, same_weights
+from gapa_lightning.observe.tracing.outputs import plain_output
 from gapa_lightning.storage.files import StrPath, UnsafeFile, read_torch_file
 from gapa_lightning.storage.formats import kind_of, upgraded
-from gapa_lightning.storage.naming import find_calibration, near, not_found_error
+from gapa_lightning.storage.naming import find_calibration, near, not_found_error, output_label
 
 
 def read_calibration(path: StrPath) -> dict[str, Any]:
@@ -27,16 +28,22 @@ def read_calibration(path: StrPath) -> dict[str, Any]:
 
 
 def gapa_in(content: dict[str, Any], path: StrPath, model: nn.Module, code: UserCode) -> GAPA:
+    # Any other value than a function says which of a run's calibrations is meant.
+    output = None if callable(code.get("output")) else plain_output(code.pop("output", None))
     if "state_dict" in content:
-        gapa = _of_checkpoint(path, content["state_dict"], model, code)
+        gapa = _of_checkpoint(path, content["state_dict"], model, code, output)
     else:
         gapa = restore(content, model, str(path), code)
+    if output not in (None, own := gapa._network.output) and [output] != own:
+        raise GAPAError(f"The calibration of {path} is for output={own!r}. Fit one for output={output!r}.")
     for name in ("predict", "output"):
         gapa._network.needed(name)
     return gapa
 
 
-def _of_checkpoint(path: StrPath, state: dict[str, Any] | None, model: nn.Module, code: UserCode) -> GAPA:
+def _of_checkpoint(
+    path: StrPath, state: dict[str, Any] | None, model: nn.Module, code: UserCode, output: Any
+) -> GAPA:
     extra = (state or {}).get("_extra_state")
     if state is not None and kind_of(extra) == "gapa":
         state = {key.removeprefix("backbone."): value for key, value in state.items()}
@@ -54,7 +61,7 @@ def _of_checkpoint(path: StrPath, state: dict[str, Any] | None, model: nn.Module
             raise GAPAError(f"{path} is from before its GAPAModule was fitted. Pass a later checkpoint.")
         check_unsaved(model, fitted.posterior.plan.unsaved or {}, str(path))
         return GAPA(model, fitted, code)
-    if (found := find_calibration(near(path), fingerprint(model), [""])) is None:
+    if (found := find_calibration(near(path), fingerprint(model), [output_label(output), ""])) is None:
         raise not_found_error(near(path)[:1])
     return restore(read_torch_file(found), model, str(found), code)
 

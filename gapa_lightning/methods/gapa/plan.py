@@ -16,7 +16,7 @@ from gapa_lightning.observe.tracing.call import BoundCall, Call, UserCode
 from gapa_lightning.observe.tracing.padding import declared_mask
 from gapa_lightning.observe.tracing.ragged import RowOwners, find_owners
 from gapa_lightning.observe.tracing.sites import Site, SiteKey
-from gapa_lightning.observe.tracing.tracer import SiteValues, Tracer
+from gapa_lightning.observe.tracing.tracer import SiteValues, Tracer, pull
 from gapa_lightning.storage.records import Record
 
 # In float16, gradients are taken as if no output were larger than this.
@@ -103,20 +103,15 @@ class Trace:
         """The same from the last layer's input, with one cotangent `(inputs,)` for all its positions."""
         assert self.head is not None
         features, weight = self.head
-        edges: Any = [self.values[site.key].edge for site in sites]
         cotangent = cotangent.to(features).view(-1, *[1] * (weight.ndim - 2)).expand_as(features)
-        gradients = torch.autograd.grad(features, edges, cotangent, retain_graph=True)
+        gradients = pull(features, [self.values[site.key] for site in sites], cotangent)
         return [self._arranged(site, gradient) for site, gradient in zip(sites, gradients, strict=True)]
 
     def gradients(self, sites: list[Site], cotangent: Tensor, create_graph: bool = False) -> Sequence[Tensor]:
-        edges: Any = [self.values[site.key].edge for site in sites]
+        values = [self.values[site.key] for site in sites]
         if self.shrink is None or create_graph:
-            return torch.autograd.grad(
-                self.output, edges, cotangent, retain_graph=True, create_graph=create_graph
-            )
-        gradients = torch.autograd.grad(
-            self.output, edges, (cotangent * self.shrink).to(cotangent), retain_graph=True
-        )
+            return pull(self.output, values, cotangent, create_graph)
+        gradients = pull(self.output, values, (cotangent * self.shrink).to(cotangent))
         return [precise(gradient) / self.shrink for gradient in gradients]
 
 

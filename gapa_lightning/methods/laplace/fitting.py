@@ -75,6 +75,10 @@ def _check_network(setup: Study) -> None:
     layout, inputs = setup.seen.layout, setup.val.first_examples()[0].inputs
     if layout.task_name not in ("regression", "classification") or layout.positional:
         raise GAPAError("LaplaceModule takes flat regression outputs or classes. Use GAPAModule.")
+    if setup.network.call.link is not None:
+        raise GAPAError(
+            "The step transforms the output before its loss, which Laplace cannot. Use GAPAModule."
+        )
     if layout.link is not None:
         raise GAPAError("The network returns probabilities, and laplace-torch needs logits. Use GAPAModule.")
     only_input(inputs)

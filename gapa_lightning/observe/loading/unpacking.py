@@ -22,6 +22,10 @@ TARGET_KEYS = ("labels", "label", "targets", "target", "y")
 _REMEDY = "Pass unpack=lambda batch: (inputs, target)."
 
 
+class NoTargetInBatch(GAPAError):
+    pass
+
+
 class Unpacker:
     """Splits batches by `unpack`, or by their form where that is plain."""
 
@@ -145,7 +149,8 @@ def _named_targets(batch: Any) -> list[Tensor]:
 def checked_target(target: Any) -> Tensor:
     if not isinstance(target, Tensor) or target.ndim == 0:
         found = "no target" if target is None else "a target that is not a tensor with a row per example"
-        raise GAPAError(f"The batch has {found}. Let the loader yield (inputs, target). Or: {_REMEDY}")
+        error = NoTargetInBatch if target is None else GAPAError
+        raise error(f"The batch has {found}. Let the loader yield (inputs, target). Or: {_REMEDY}")
     return target
 
 

@@ -6,7 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from gapa_lightning.compat.lightning import has_forward
+from gapa_lightning.core.containers import Place, tensors_in
 from gapa_lightning.core.rows import Rows
 from gapa_lightning.observe.inspection import inspect_model
 from gapa_lightning.observe.loading.reader import Reader
@@ -14,6 +17,7 @@ from gapa_lightning.observe.loading.unpacking import check_forward
 from gapa_lightning.observe.steps.advice import Advice, guesses, refusal
 from gapa_lightning.observe.steps.following import FollowedCall, is_constant, is_labelled, same_targets
 from gapa_lightning.observe.steps.form import Form, same_values
+from gapa_lightning.observe.steps.linking import link_options
 from gapa_lightning.observe.steps.loss import Doubt
 from gapa_lightning.observe.steps.outputs import SeveralOutputs, find_output
 from gapa_lightning.observe.steps.passes import StepRunner, has_step
@@ -26,11 +30,16 @@ from gapa_lightning.observe.tracing.call import BoundCall, Call, UserCode
 
 @dataclass(frozen=True)
 class Reading:
-    """The call of the model, the part of its result, and the task. A task of None is left to the targets."""
+    """The call of the model, the part of its result, and the task. A task of None is left to the targets.
+
+    Attributes:
+        other_units: Whether the targets in the output's units are none of the batch's tensors.
+    """
 
     call: Call
     output: Any
     task: str | None
+    other_units: bool = False
 
     def bound(self, base: BoundCall) -> BoundCall:
         return BoundCall(base.model, self.call, self.output, base.code)
@@ -39,10 +48,14 @@ class Reading:
         call = self.call
         source = "predict" if "predict" in call.needs else call.module or "forward"
         part = "" if self.output is None else f", at {self.output!r},"
+        part += "" if call.link is None else f"{',' * (not part)} through {call.link},"
         target = "the next token" if call.shift else "the batch's target"
         if call.targets_from != "form":
             target = f"the target of the loss in {call.targets_from}"
-            target += "" if call.plain else " (the error bars are in that output's units)"
+        if self.other_units:
+            target += ", but not in the batch's units: gapa(...) answers in those of that output"
+        if call.link is not None and call.link.operands:
+            target += f". gapa(...) takes {call.link.operand_names} after the model's arguments"
         return f"the output of {source}{part} predicts {target}"
 
 
@@ -50,7 +63,7 @@ def choose_reading(base: BoundCall, task: str | None, val: Reader, trainer: Any)
     """Try the model's steps on the first validation batches. All ranks call it, and get rank 0's choice.
 
     Args:
-        base: The model with the user's code and their choice of `output`.
+        base: The model with the user's code and their choice of `output`, and whether rows are weighted.
     """
     model, code = base.model, base.code
     is_told = "unpack" in code or {"predict", "target"} <= {*code}
@@ -63,7 +76,9 @@ def choose_reading(base: BoundCall, task: str | None, val: Reader, trainer: Any)
 def _by_form(base: BoundCall, task: str | None, val: Reader, *, needs_forward: bool = True) -> Reading:
     if needs_forward and "predict" not in base.code:
         check_forward(base.model)
-    call = Call(inputs_from="whole" if "predict" in base.code else "form", needs=sorted(base.code))
+    call = replace(
+        base.call, inputs_from="whole" if "predict" in base.code else "form", needs=sorted(base.code)
+    )
     network = replace(base, call=call)
     # Where the form cannot be read, the error comes if it is used.
     with suppress(Exception), borrowed(base.model):
@@ -161,7 +176,7 @@ class _Trial:
         doubts = []
         for call in self._calls(form.call, recordings):
             try:
-                return self._read(replace(form, call=call), recordings)
+                return self._in_target_units(replace(form, call=call), recordings)
             except Doubt as doubt:
                 doubts.append(doubt)
         if error := next((r.error for r in recordings if r.error is not None and not r.losses), None):
@@ -183,16 +198,59 @@ class _Trial:
                 form, module=module, inputs_from=source, targets_from=recordings[0].step, plain=True
             )
 
+    def _in_target_units(self, choice: Reading, recordings: list[Recording]) -> tuple[Reading, list[Rows]]:
+        """The output itself where the loss compares that, or only scales and shifts it. Else it is linked."""
+        try:
+            plain = self._read(choice, recordings)
+        except Doubt:
+            if linked := self._linked(choice, recordings, has_plain=False):
+                return linked
+            raise
+        choice = replace(choice, output=plain[0].output)
+        return (plain[0].other_units and self._linked(choice, recordings, has_plain=True)) or plain
+
+    def _linked(
+        self, choice: Reading, recordings: list[Recording], *, has_plain: bool
+    ) -> tuple[Reading, list[Rows]] | None:
+        network, recording = choice.bound(self.base), max(recordings, key=lambda r: r.batch_rows or 0)
+        calls = [c for c in recording.calls if c.module == choice.call.module and not c.from_weights]
+        if (
+            {"predict", "target"} & {*network.code}
+            or len(calls) != 1
+            or choice.task not in (None, "regression")
+        ):
+            return None
+        found: dict[tuple[Place, ...], tuple[Reading, list[Rows]]] = {}
+        for option in link_options(recording, calls[0]):
+            link, is_new = option.link, all(set(option.places).isdisjoint(places) for places in found)
+            if not is_new or not option.reads(network.output):
+                continue
+            if (
+                has_plain
+                and option.is_straight
+                and (link.operands or not option.declared or len(link.steps) < 2)
+            ):
+                # The output is a prediction as it is, and gapa(...) takes the model's own arguments.
+                return None
+            inputs_from = "call" if link.operands else choice.call.inputs_from
+            call = replace(choice.call, link=link, inputs_from=inputs_from)
+            with suppress(Doubt, RuntimeError):
+                found[option.places] = self._read(Reading(call, choice.output, "regression"), recordings)
+        if len(found) > 1:
+            raise SeveralOutputs([list(places[0]) for places in found])
+        return next(iter(found.values()), None)
+
     def _read(self, choice: Reading, recordings: list[Recording]) -> tuple[Reading, list[Rows]]:
         network = choice.bound(self.base)
         if not choice.call.module and "predict" not in network.code:
             check_forward(network.model)
-        with borrowed(network.model):
-            calls = [call for recording in recordings for call in _followed_calls(network, recording)]
-            if (prediction := find_output(calls, network, choice.task)) is None:
-                raise _Unread()
-        choice = Reading(choice.call, *prediction)
-        splitter, rows = Splitter(choice.bound(self.base), choice.task), []
+        if choice.call.link is None:
+            with borrowed(network.model):
+                calls = [call for recording in recordings for call in _followed_calls(network, recording)]
+                if (prediction := find_output(calls, network, choice.task)) is None:
+                    raise _Unread()
+            choice = Reading(choice.call, *prediction)
+        splitter, rows, other_units = Splitter(choice.bound(self.base), choice.task), [], False
         for recording in recordings:
             found = splitter.followed(recording)
             if (
@@ -203,16 +261,17 @@ class _Trial:
                 raise Doubt("it compares several calls of the model with the same targets")
             splitter.note(recording.raw, found)
             rows += found
+            other_units |= choice.task == "regression" and not all(_is_in(recording, part) for part in found)
         if not rows:
             raise _Unread()
-        return replace(choice, call=splitter.borne_out), rows
+        return replace(choice, call=splitter.borne_out, other_units=other_units), rows
 
     def _works(self, advice: Advice) -> bool:
         """Whether the trial would pass with these options."""
         trial, val = copy.copy(self), copy.copy(self.val)
         code = {name: value for name, value in advice.options.items() if callable(value)}
         output = advice.options.get("output", self.base.output)
-        trial.base = BoundCall(self.base.model, output=output, code=UserCode(self.base.code | code))
+        trial.base = replace(self.base, output=output, code=UserCode(self.base.code | code))
         try:
             choice, val.first_rows = trial._chosen()
             network = choice.bound(trial.base)
@@ -227,6 +286,15 @@ class _Unread(Doubt):
         super().__init__(
             "no loss reads the output of one call of the model, rather than a trained head's or none"
         )
+
+
+def _is_in(recording: Recording, rows: Rows) -> bool:
+    """Whether one of the batch's tensors holds all these targets, in whatever order."""
+    values = rows.target[is_labelled(rows.target)].float()
+    tensors = [
+        t for t in tensors_in(recording.raw.content) if t.layout is torch.strided and not t.is_complex()
+    ]
+    return any(torch.isin(values, tensor.to(values)).all() for tensor in sorted(tensors, key=torch.numel))
 
 
 def _followed_calls(network: BoundCall, recording: Recording) -> list[FollowedCall]:

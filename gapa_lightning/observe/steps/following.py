@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,9 +11,10 @@ from gapa_lightning.core.containers import Place, located_tensors, map_tensors, 
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.core.targets import IGNORED, same_but_for_ones
 from gapa_lightning.observe.steps.loss import Doubt, Summand, Term, finite, summands
-from gapa_lightning.observe.steps.proof import Labels, Proof
+from gapa_lightning.observe.steps.proof import Labels, NoTarget, Proof
 from gapa_lightning.observe.steps.tape import Node, Tape, ancestors, between, replay
 from gapa_lightning.observe.steps.watching import Recording
+from gapa_lightning.observe.steps.weighting import entry_weights, row_weights
 from gapa_lightning.observe.tracing.call import BoundCall
 from gapa_lightning.observe.tracing.ragged import uneven_weights
 
@@ -31,11 +32,14 @@ class Junction:
     Attributes:
         nodes: The tensor in the step, each time that it was computed there.
         onward: The way in the call from that tensor to the part at `place`.
+        logged: Whether the part is that tensor's exponential. Targets are then proved in the part's units,
+            since a count of 0 has no logarithm.
     """
 
     nodes: list[Node]
     place: Place
     onward: list[Node]
+    logged: bool = False
 
     def carried(self, value: Tensor) -> Tensor:
         """What the part would be if the common tensor had this value."""
@@ -43,11 +47,18 @@ class Junction:
         return replay(self.onward, {first: value.reshape(first.value.shape)}, value.dtype)[last]
 
 
+class Targets(NamedTuple):
+    """In the form that a loader would give them, and `(rows,)` weights where the loss has any."""
+
+    values: Tensor
+    weight: Tensor | None
+
+
 class FollowedCall:
     """A call of the model in plain eval mode, beside a step that has the same weights."""
 
     def __init__(self, network: BoundCall, inputs: Inputs, recording: Recording) -> None:
-        self.inputs, self.batch = inputs, tensors_in(recording.raw.content)
+        self.inputs, self.recording, self.batch = inputs, recording, tensors_in(recording.raw.content)
         self.summands: list[Summand] = summands(recording)
         own = inputs.map(torch.clone)
         with Tape() as tape:
@@ -57,11 +68,14 @@ class FollowedCall:
         self.junctions: list[Junction] = []
         for place, part in self.parts.items():
             if part.is_floating_point() and (end := tape.node_of(part)):
-                self.junctions += _junction(place, end, behind)
+                logged = network.call.link is not None and end.name == "exp"
+                found = _junction(place, end.parents[0], behind) if logged else []
+                found = [Junction(j.nodes, place, [end], True) for j in found if len(j.onward) == 1]
+                self.junctions += found or _junction(place, end, behind)
 
     def terms(self, junction: Junction) -> list[Term]:
         """Those that compare it with something. The others, such as a penalty on its size, say nothing."""
-        terms = (Term(junction.nodes, summand) for summand in self.summands)
+        terms = (Term(junction.nodes, summand, logged=junction.logged) for summand in self.summands)
         return [term for term in terms if term.data and term.is_differentiable]
 
     def picked(self, network: BoundCall, junction: Junction, value: Tensor) -> Tensor:
@@ -87,19 +101,43 @@ class FollowedCall:
                     found |= torch.autograd.grad(picked, value, uneven_weights(picked))[0].nan_to_num(0) != 0
         return found
 
-    def targets(self, network: BoundCall, task: str, own: Tensor | None) -> Tensor | None:
-        """In the form that a loader would give them. None if no loss reads the prediction.
+    def targets(self, network: BoundCall, task: str, own: Tensor | None) -> Targets | None:
+        """None if no loss reads the prediction.
 
         Args:
             own: The batch's target by its form, where it has one.
         """
-        found: list[Tensor] = []
+        if network.call.link is not None and (declared := self._declared(network.call.weighted)):
+            return declared
+        found, weights = [], None
         for junction in self.junctions:
             selected = self.selected(network, junction)
             terms = self.terms(junction) if selected.any() else []
-            proved = _proved([Proof(term, selected, self.batch) for term in terms], task)
-            found += [self._as_targets(network, junction, labels) for labels in proved]
-        return _agreed(found, own) if found else None
+            for term, labels in _proved([Proof(term, selected, self.batch) for term in terms], task):
+                found.append(self._as_targets(network, junction, labels))
+                if weights is None and network.call.weighted and task == "regression":
+                    weights = entry_weights(term, labels, self.recording.data)
+        return Targets(target := _agreed(found, own), row_weights(weights, len(target))) if found else None
+
+    def _declared(self, weighted: bool) -> Targets | None:
+        """Where the prediction is the mean of a distribution, the targets are what it scored."""
+        for scored in self.recording.scored:
+            mean, result = scored.mean.value, scored.result
+            terms = [term for summand in self.summands if (term := Term([result], summand)).nodes]
+            alike = scored.value.numel() == mean.numel() == self.result.numel()
+            if not terms or not alike or not is_close(mean, self.result):
+                continue
+            weight = terms[0].slope(finite(result.value)).abs()
+            weight = weight.view(*weight.shape, *[1] * (mean.ndim - weight.ndim)).expand_as(mean)
+            unscored = ~weight.reshape(len(mean), -1).any(1)
+            for node in (node for junction in self.junctions for node in junction.nodes):
+                pushed = Term([node], Summand(terms[0].end, 1)).slope(finite(node.value))
+                if len(pushed) == len(mean) and pushed[unscored].any():
+                    raise NoTarget()
+            target = scored.value.reshape(mean.shape).float().where(weight != 0, math.nan)
+            weights = weight.where(weight != 0, math.nan) / weight.max() if weighted else None
+            return Targets(target.view(self.result.shape), row_weights(weights, len(mean)))
+        return None
 
     def _as_targets(self, network: BoundCall, junction: Junction, labels: Labels) -> Tensor:
         target = self.picked(network, junction, labels.target)
@@ -137,7 +175,7 @@ def is_close(first: Tensor, second: Tensor) -> bool:
     return torch.allclose(first, second, 0, max(SAME, rounding) * size, equal_nan=True)
 
 
-def _proved(proofs: list[Proof], task: str) -> list[Labels]:
+def _proved(proofs: list[Proof], task: str) -> list[tuple[Term, Labels]]:
     """A term that cannot be read, such as a second kind of loss, does no harm where others give labels."""
     found, doubts = [], []
     for proof in proofs:
@@ -148,13 +186,13 @@ def _proved(proofs: list[Proof], task: str) -> list[Labels]:
         else:
             # A loss may mask a whole batch. A metric that is flat says nothing.
             blank = Labels(task, torch.full_like(proof.output, math.nan, dtype=torch.float32))
-            found += [labels] if labels else [blank] * (proof.term.sign is not None)
+            found += [(proof.term, labels or blank)] * (labels is not None or proof.term.sign is not None)
     for reason, proof in doubts:
         # A metric may be anything, but a loss that reads further entries hides what they should be.
         if found and proof.term.sign is None:
             continue
         unread = proof.reach()[1] != 0
-        for labels in found:
+        for _, labels in found:
             unread &= labels.target.isnan()
         if unread.any():
             raise reason

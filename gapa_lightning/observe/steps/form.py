@@ -58,6 +58,25 @@ class Form:
         return None
 
 
+def unrepeated(inputs: Inputs, rows: int | None) -> tuple[Inputs, Tensor | None]:
+    """A step that samples may give the network each of the batch's rows several times.
+
+    Returns:
+        The inputs with each row once and, if that changes them, the row that each of the given ones is.
+    """
+    count = next((len(tensor) for tensor in inputs.tensors() if tensor.ndim), 0)
+    if rows and count > rows and count % rows == 0:
+        numbers, times = torch.arange(count), count // rows
+        repeated = [tensor for tensor in inputs.tensors() if tensor.shape[:1] == (count,)]
+        for origin, kept in ((numbers % rows, slice(rows)), (numbers // times, slice(0, count, times))):
+            if all(same_values(tensor[kept][origin], tensor) for tensor in repeated):
+                break
+        else:
+            return inputs, None
+        return inputs.map(lambda tensor: tensor[kept] if tensor.shape[:1] == (count,) else tensor), origin
+    return inputs, None
+
+
 def same_values(first: Any, second: Any) -> bool:
     """Whether two batches, or sets of inputs, hold the same tensors and the same plain values."""
     pairs = [tensors_in(part) for part in (first, second)]

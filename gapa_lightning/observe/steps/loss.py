@@ -3,6 +3,7 @@
 import itertools
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -66,12 +67,14 @@ class Term:
 
     Attributes:
         sources: The tensor, each time that the step has computed it.
+        value: Its value or, where it is `logged`, the exponential of that. The term is a function of this.
         data: The operands on the way that do not come from the weights, such as targets and masks.
         others: Those that do, such as another head's output.
     """
 
-    def __init__(self, sources: list[Node], summand: Summand) -> None:
-        self.sources, self.end, self.sign = sources, summand.node, summand.sign
+    def __init__(self, sources: list[Node], summand: Summand, *, logged: bool = False) -> None:
+        self.sources, self.end, self.sign, self.logged = sources, summand.node, summand.sign, logged
+        self.value = sources[0].value.exp() if logged else sources[0].value
         self.nodes = between(sources, self.end)
         leaves = [leaf for node in reversed(self.nodes) if node not in sources for leaf in node.leaves]
         self.data = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
@@ -99,30 +102,38 @@ class Term:
                             return True
         return False
 
-    def _replayed(self, value: Tensor, others: float = 1.0) -> dict[Node, Tensor]:
+    def _replayed(self, value: Tensor, others: float = 1.0, changed: Any = None) -> dict[Node, Tensor]:
         given = {node: node.value.to(value.dtype) * others for node in self.others if others != 1}
+        value = value.clamp_min(torch.finfo(value.dtype).tiny).log() if self.logged else value
+        given |= changed or {}
         given |= {source: value.reshape(source.value.shape) for source in self.sources}
         return replay(self.nodes, given, value.dtype)
 
-    def slope(self, value: Tensor, others: float = 1.0) -> Tensor:
+    def slope(
+        self, value: Tensor, others: float = 1.0, changed: dict[Tensor, Tensor] | None = None
+    ) -> Tensor:
         """The derivative of the loss by each entry, if the tensor had this value. 0 where there is none.
 
         Args:
             others: A factor for all else that comes from the weights. No target may depend on it.
+            changed: Other values for some of the `data`.
         """
         value = value.detach().requires_grad_()
         try:
             with torch.enable_grad():
-                total = self._replayed(value, others)[self.end].sum()
+                total = self._replayed(value, others, changed)[self.end].sum()
                 total = (self.sign or 1) * total + 0 * value.flatten()[:1].sum()
             slope = torch.autograd.grad(total, value)[0]
         except (RuntimeError, IndexError, ValueError) as error:
             raise Doubt(f"its loss cannot be differentiated at other outputs ({error})") from error
         return slope.nan_to_num(0)
 
+    def is_defined(self, value: Tensor) -> bool:
+        return not self._replayed(value)[self.end].isnan().any()
+
     def leaves_out(self, entries: Tensor) -> bool:
         """Whether no batch could make the loss treat these entries otherwise, as another mask would."""
-        value = finite(self.sources[0].value)
+        value = finite(self.value)
         first, second = self._replayed(value), self._replayed(value + entries)
         changed = {node for node in self.nodes if not _same(first[node], second[node])}
         return not any(

@@ -118,10 +118,8 @@ def _output(call: FollowedCall, network: BoundCall, junction: Junction, labels: 
         if size == 1 or not used:
             continue
         if levels[used].max() - levels[used].min() > LEVEL and is_close(*targets[[used[0], used[-1]]]):
-            median = int((levels - 0.5).abs().nan_to_num(1).argmin())
-            if abs(levels[median] - 0.5) > LEVEL:
-                raise Doubt("it predicts several quantiles, and the median is not among them")
-            picks.append([axis, median])
+            # Without a median among them, the calibration's bias makes up for the nearest one's distance.
+            picks.append([axis, int((levels - 0.5).abs().nan_to_num(1).mul(1 / LEVEL).round().argmin())])
             continue
         pick = [axis, -1 if used[0] == size - 1 else used[0]]
         pick = pick if len(used) == 1 else [axis, used[0], used[-1] + 1]

@@ -122,8 +122,9 @@ class StepRunner:
             self._enter(step.removesuffix("_step").replace("training", "validation"))
         recording, arguments = Recording(step, raw), (own.content, raw.number, raw.loader)
         try:
-            with self._aside(raw.seed):
-                watcher = Watcher(self.model, recording, on_call=on_call)
+            # The copy's weights take no gradients, but a step may differentiate by its inputs.
+            with self._aside(raw.seed), torch.enable_grad():
+                watcher = Watcher(self.model, recording, own.content, on_call=on_call)
                 result = watcher.run(lambda: _call(getattr(self.model, step), arguments))
         except _CallFound:
             pass

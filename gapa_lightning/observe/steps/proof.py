@@ -5,8 +5,8 @@ whatever lies between the output and the loss. A label's never does: it only say
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -30,6 +30,13 @@ LEAST_TARGETS = 8
 class NoTarget(Doubt):
     """A loss that only pushes some predictions one way. No value in the batch is their target."""
 
+    def __init__(self) -> None:
+        super().__init__(
+            "the loss pushes some predictions up or down without a value at which it turns back. That is so "
+            "for censored targets and for rankings, which have no observed value to calibrate on and are not "
+            "supported"
+        )
+
 
 @dataclass(frozen=True)
 class Labels:
@@ -38,11 +45,13 @@ class Labels:
     Attributes:
         target: NaN where there is none. Classes are one-hot.
         level: For amounts, the quantile that the loss aims at.
+        given: The tensor of the step or the batch that holds these very amounts, if one does.
     """
 
     task: str
     target: Tensor
     level: Tensor | None = None
+    given: Tensor | None = None
 
 
 class Proof:
@@ -50,7 +59,7 @@ class Proof:
 
     def __init__(self, term: Term, selected: Tensor, batch: Sequence[Tensor]) -> None:
         self.term, self.selected, self.batch = term, selected, batch
-        self.whole, self.output = bool(selected.all()), term.sources[0].value
+        self.whole, self.output = bool(selected.all()), term.value
 
     def slope(self, value: Tensor | float, others: float = 1.0, dtype: torch.dtype = torch.float64) -> Tensor:
         if not isinstance(value, Tensor):
@@ -119,7 +128,7 @@ class Proof:
         """The loss pushes each entry one way wherever the others are, and lets go once it is far that way."""
         side = -slope.sign()
         towards, away = (self.slope(far * side) for far in (CERTAIN, -CERTAIN))
-        mixed = self.slope(_uneven(start).abs() - 0.5, others=-1)
+        mixed = self.slope(uneven(start).abs() - 0.5, others=-1)
         if any((part * side > 0).any() for part in (towards, away, mixed)):
             return None
         if not (towards.abs() < mixed.abs().maximum(away.abs()) / 2).any():
@@ -129,9 +138,8 @@ class Proof:
     def _amounts(self, start: Tensor, slope: Tensor, known: bool) -> Labels:
         """A tensor of the step's is tried first, because that is quick and gives its very values."""
         reached = slope != 0
-        for guess in self._guesses(start, slope):
-            if found := self._checked(guess.where(reached, start), reached, known, from_step=True):
-                return found
+        if found := self._guessed(start, slope, known):
+            return found
         if any(tensor.isinf().any() for tensor in self.term.data if tensor.numel() == int(reached.sum())):
             raise GAPAError("The targets hold infinity. Correct it, or mark it as missing with NaN.")
         target, turned = self._searched(start, slope)
@@ -145,18 +153,23 @@ class Proof:
             return found
         if turned[reached].all():
             raise Doubt("the best value for one prediction depends on other predictions")
-        raise NoTarget(
-            "the loss pushes some predictions up or down without a value at which it turns back, as with "
-            "censored targets, a ranking, or counts of zero behind an exponential"
-        )
+        raise NoTarget()
 
-    def _guesses(self, start: Tensor, slope: Tensor) -> Iterator[Tensor]:
-        masks = {
-            int(mask.sum()): mask for mask in (slope != 0, self.selected, torch.ones_like(self.selected))
-        }
+    def own_target(self) -> Tensor | None:
+        """The tensor of the step's whose amounts, as they are, the loss asks for."""
+        start, slope = self.reach()
+        found = self._guessed(start, slope, False) if slope.any() else None
+        return None if found is None else found.given
+
+    def _guessed(self, start: Tensor, slope: Tensor, known: bool) -> Labels | None:
+        reached = slope != 0
+        masks = {int(mask.sum()): mask for mask in (reached, self.selected, torch.ones_like(reached))}
         for tensor in (*self.term.data, *self.batch):
             if tensor.numel() in masks and tensor.layout is torch.strided and not tensor.is_complex():
-                yield start.masked_scatter(masks[tensor.numel()], tensor.to(start).flatten())
+                guess = start.masked_scatter(masks[tensor.numel()], tensor.to(start).flatten())
+                if found := self._checked(guess.where(reached, start), reached, known, from_step=True):
+                    return replace(found, given=tensor)
+        return None
 
     def _searched(self, start: Tensor, slope: Tensor) -> tuple[Tensor, Tensor]:
         """By bisection, where each derivative ends. And whether one of the other sign was met beyond it."""
@@ -190,7 +203,7 @@ class Proof:
         size = float(error.median()) or float(error.mean()) or 1.0
         # A loss may be flat within some distance of its target.
         for distance in (NEAR * size, size) if from_step else (NEAR * size,):
-            offset = distance * _uneven(target)
+            offset = distance * uneven(target)
             first, second = self.slope(target + offset, 0.9), self.slope(target - offset, 0.8)
             above, below = first.where(offset > 0, second), second.where(offset > 0, first)
             if (first * reached).any() or (second * reached).any():
@@ -210,7 +223,10 @@ class Proof:
         self, target: Tensor, flat: Tensor, above: Tensor, below: Tensor, distance: float
     ) -> bool:
         """Beyond a clamp on the output the loss is flat for all entries. Censoring makes it so for some."""
+        # A count of 0 lies on the edge of the values for which the loss is defined.
         explained = ~flat
+        if not self.term.is_defined(torch.full_like(target, -distance)):
+            explained |= (target == 0) & (above > 0)
         for side, beyond in ((1, above), (-1, below)):
             # An entry that is flat on both sides lies beyond the end that its target is nearer to.
             far = flat & (beyond == 0) & (above.ne(below) | (side * (target - target.mean()) > 0))
@@ -219,7 +235,7 @@ class Proof:
         return bool(explained.all())
 
 
-def _uneven(like: Tensor) -> Tensor:
+def uneven(like: Tensor) -> Tensor:
     """Fixed numbers of either sign, between 0.5 and 1.5 in size."""
     bits = scramble(torch.arange(like.numel(), device=like.device)).view(like.shape)
     return (0.5 + (bits % 64 + 0.5).to(like) / 64) * (1 - 2 * (bits < 0).to(like))

@@ -1,6 +1,7 @@
 """Finding the inputs and the targets in each batch, in the way that a `Call` names."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -14,9 +15,9 @@ from gapa_lightning.core.ranks import Ranks, digest
 from gapa_lightning.core.rows import Inputs, Rows
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.observe.loading.reader import RawBatch, RowFinder
-from gapa_lightning.observe.loading.unpacking import has_blanks, with_blank_targets
+from gapa_lightning.observe.loading.unpacking import NoTargetInBatch, has_blanks, with_blank_targets
 from gapa_lightning.observe.steps.following import FollowedCall, same_targets
-from gapa_lightning.observe.steps.form import Form, same_values
+from gapa_lightning.observe.steps.form import Form, same_values, unrepeated
 from gapa_lightning.observe.steps.loss import Doubt
 from gapa_lightning.observe.steps.passes import StepRunner, has_step
 from gapa_lightning.observe.steps.tokens import is_shifted
@@ -57,7 +58,7 @@ class Splitter:
 
     @property
     def validation(self) -> RowFinder:
-        return RowFinder(self._validation, self.close)
+        return RowFinder(lambda raw: self._weighted(raw, self._validation(raw)), self.close)
 
     def close(self) -> None:
         if "runner" in vars(self):
@@ -95,8 +96,10 @@ class Splitter:
     def _training(self, raw: RawBatch) -> list[Rows]:
         """Training rows place the GPs, so here a loss that cannot be followed costs only its targets."""
         if self.call.targets_from == "form" or self.borne_out.plain:
-            return self._by_form(raw)
-        if has_step(self.live, "training_step"):
+            # Training may need no targets, as where its loss is an equation.
+            with suppress(NoTargetInBatch):
+                return self._by_form(raw)
+        elif has_step(self.live, "training_step"):
             recording = self.runner.run("training_step", raw)
             try:
                 if found := self.followed(recording):
@@ -116,6 +119,24 @@ class Splitter:
 
     def test(self, raw: RawBatch, watched: Recording | None = None) -> list[Rows]:
         """`watched` is the user's own `test_step` on this batch."""
+        return self._weighted(raw, self._test(raw, watched))
+
+    def _weighted(self, raw: RawBatch, found: list[Rows]) -> list[Rows]:
+        """With the weights of the user's function, if there is one."""
+        if (function := self.network.needed("row_weights")) is None or not found:
+            return found
+        weights, sizes = (
+            torch.as_tensor(function(raw.content)).float().flatten(),
+            [len(r.target) for r in found],
+        )
+        if len(weights) != sum(sizes) or not ((weights >= 0) & weights.isfinite()).all():
+            raise GAPAError(
+                f"row_weights gave {len(weights)} values for {sum(sizes)} rows. Give each row one finite "
+                "weight of at least 0."
+            )
+        return [replace(rows, weight=own) for rows, own in zip(found, weights.split(sizes), strict=True)]
+
+    def _test(self, raw: RawBatch, watched: Recording | None) -> list[Rows]:
         follows = self.call.targets_from != "form"
         batches = [raw.content] if watched is None else parts_of_batch(self.trainer, raw.content)
         if watched is None and follows and has_step(self.live, "test_step"):
@@ -154,17 +175,18 @@ class Splitter:
         with borrowed(self.network.model):
             for inputs in (call.inputs for call in self.calls(recording)):
                 own = self.form.target(batch, inputs)
-                target = FollowedCall(self.network, inputs, recording).targets(self.network, self.task, own)
-                if target is None:
+                proved = FollowedCall(self.network, inputs, recording).targets(self.network, self.task, own)
+                if proved is None:
                     continue
+                target, weight = proved
                 # A Hugging Face model shifts its labels, even those that were shifted already.
                 labels = inputs.kwargs.get("labels")
                 if isinstance(labels, Tensor) and labels.shape == target.shape and is_shifted(inputs, labels):
                     target = labels
                 if own is not None and same_targets(target, own):
-                    found.append(Rows(inputs, own, masked=bool(own.isnan().any())))
+                    found.append(Rows(inputs, own, masked=bool(own.isnan().any()), weight=weight))
                 else:
-                    found.append(Rows(inputs, target, masked=True))
+                    found.append(Rows(inputs, target, masked=True, weight=weight))
                 if self.form.gives(batch, inputs):
                     # Any other call is on another view of the same rows.
                     return found[-1:]
@@ -175,7 +197,8 @@ class Splitter:
         call, direct = self.borne_out, len(found) == 1 and self.form.gives(raw.content, found[0].inputs)
         if call.inputs_from == "form" and found and not direct:
             call = replace(call, inputs_from="call")
-        self.borne_out = replace(call, plain=call.plain and direct and not found[0].masked)
+        plain = call.plain and direct and not found[0].masked and found[0].weight is None
+        self.borne_out = replace(call, plain=plain)
 
     def calls(self, recording: Recording) -> list[ModuleCall]:
         """The model's calls for the recorded batch. The step need not have made them itself."""
@@ -191,7 +214,12 @@ class Splitter:
         calls = [call for call in recording.calls if not call.from_weights and not has_blanks(call.inputs)]
         own = [call for call in calls if call.module == self.call.module]
         found: list[ModuleCall] = []
+        operands = self.call.link.operands_in(recording.raw.content) if self.call.link else []
         for call in own or (calls[:1] if self.call.inputs_from == "first" else []):
+            inputs = call.inputs
+            if recording.step == "predict_step":
+                inputs = unrepeated(inputs, recording.batch_rows)[0]
+            call = replace(call, inputs=Inputs((*inputs.args, *operands), inputs.kwargs))
             if not any(same_values(call.inputs, other.inputs) for other in found):
                 found.append(call)
         return found

@@ -7,16 +7,17 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from gapa_lightning.compat.torch import module_names
+from gapa_lightning.compat.torch import module_names, pytree
 from gapa_lightning.compat.twins import is_a
 from gapa_lightning.core.containers import Place, located_tensors, tensors_in
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.observe.loading.reader import RawBatch
-from gapa_lightning.observe.steps.tape import Node, Tape
+from gapa_lightning.observe.steps.tape import DataTape, Node, Scored, Tape
 
 
 @dataclass
@@ -26,12 +27,16 @@ class ModuleCall:
     Attributes:
         from_weights: Whether an input had already passed a layer.
         returned: The nodes of the result's tensors, with their places in it.
+        constants: The same for those of its tensors that passed no layer, as nodes of the data.
+        result: Kept only in the user's own run.
     """
 
     module: str
     inputs: Inputs
     from_weights: bool
     returned: dict[Node, Place] = field(default_factory=dict)
+    constants: dict[Node, Place] = field(default_factory=dict)
+    result: Any = None
 
 
 @dataclass
@@ -43,6 +48,7 @@ class Recording:
         losses: What the step returned, or logged under a name with "loss" in it.
         numbers: All single numbers that it computed from the weights.
         rows: The length of the first tensor that it returned.
+        returned: In `predict_step`, the floats that it returned, each with its node if it has one.
         error: What ended it, in a pass of ours.
     """
 
@@ -52,7 +58,15 @@ class Recording:
     losses: list[Node] = field(default_factory=list)
     numbers: list[Node] = field(default_factory=list)
     rows: int | None = None
+    returned: list[tuple[Tensor, Node | None]] = field(default_factory=list)
+    scored: list[Scored] = field(default_factory=list)
+    data: DataTape = field(default_factory=DataTape)
+    is_random: bool = False
     error: Exception | None = None
+
+    @property
+    def batch_rows(self) -> int | None:
+        return next((len(tensor) for tensor in tensors_in(self.raw.content)[:1] if tensor.ndim), None)
 
 
 @contextmanager
@@ -72,6 +86,7 @@ class Watcher:
     """Fills a recording.
 
     Args:
+        batch: The very batch that the step gets.
         only: For a step of the user's own run, the names of the modules whose calls count. These run
             unwatched, just as they would without us. By default all calls count, and are watched inside too.
         on_call: Is told of each call before it is made.
@@ -81,12 +96,13 @@ class Watcher:
         self,
         model: nn.Module,
         recording: Recording,
+        batch: Any,
         only: Collection[str] | None = None,
         on_call: Callable[[ModuleCall], None] | None = None,
     ) -> None:
         self.model, self.recording, self.only, self.on_call = model, recording, only, on_call
-        self.tape, self.thread, self.inside = Tape(), threading.get_ident(), False
-        recording.numbers = self.tape.numbers
+        self.tape, self.thread, self.inside = Tape(batch), threading.get_ident(), False
+        recording.numbers, recording.data = self.tape.numbers, self.tape.data
 
     def run(self, step: Callable[[], Any]) -> Any:
         with ExitStack() as stack:
@@ -95,8 +111,15 @@ class Watcher:
                     stack.enter_context(replaced(module, "forward", self._forward(name, module.forward)))
                 if is_a(module, "LightningModule"):
                     stack.enter_context(replaced(module, "log", self._log(module.log)))  # type: ignore[arg-type]
-            with self.tape:
-                result = step()
+            try:
+                with self.tape:
+                    result = step()
+            finally:
+                self.recording.is_random, self.recording.scored = self.tape.is_random, self.tape.scored()
+        if self.recording.step == "predict_step":
+            arrays = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, np.ndarray)]
+            tensors = [*tensors_in(result), *(torch.tensor(a.copy()) for a in arrays if a.dtype.kind == "f")]
+            self.recording.returned = [(t, self.tape.node_of(t)) for t in tensors if t.is_floating_point()]
         loss = result.get("loss") if isinstance(result, dict) else result
         if not isinstance(loss, Tensor) or loss.ndim == 0:
             self._add_loss(loss)
@@ -149,6 +172,9 @@ class Watcher:
                     self.tape.add(tensor)
                 if (node := self.tape.node_of(tensor)) is not None:
                     call.returned.setdefault(node, place)
+                else:
+                    call.constants[self.tape.data.node_of(tensor) or self.tape.data.add(tensor)] = place
+        call.result = None if self.only is None else result
 
 
 class NextStep:
@@ -165,7 +191,9 @@ class NextStep:
         @functools.wraps(own)
         def watched(*args: Any, **kwargs: Any) -> Any:
             self.cancel()
-            return Watcher(module, self.recording, only).run(lambda: own(*args, **kwargs))
+            return Watcher(module, self.recording, args[:1] and args[0], only).run(
+                lambda: own(*args, **kwargs)
+            )
 
         self._waiting.enter_context(replaced(module, step, watched))
 

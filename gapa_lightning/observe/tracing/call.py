@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from gapa_lightning.compat.torch import module_names
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.observe.tracing.link import Link
 from gapa_lightning.observe.tracing.outputs import select_output
 from gapa_lightning.storage.records import Record
 
@@ -27,6 +28,8 @@ class Call(Record, schema="call"):
         needs: The names of the `UserCode` that the fit used.
         shift: Whether the batch's labels are a causal model's own inputs, and so one position behind.
         plain: Whether the step was seen to use the batch's own inputs and targets, with nothing masked.
+        link: What turns the module's result into the prediction, where that is not a part of it.
+        weighted: Whether rows get the weights that the step's loss gives them.
     """
 
     module: str = ""
@@ -36,6 +39,8 @@ class Call(Record, schema="call"):
     needs: list[str] = field(default_factory=list)
     shift: bool = False
     plain: bool = False
+    link: Link | None = None
+    weighted: bool = False
 
 
 class UserCode(dict[str, Any]):
@@ -71,9 +76,12 @@ class BoundCall:
     @functools.cached_property
     def callee(self) -> Callable[..., Any]:
         predict = self.needed("predict")
-        return self.module if predict is None else functools.partial(predict, self.model)
+        own = self.module if predict is None else functools.partial(predict, self.model)
+        return own if self.call.link is None else functools.partial(self.call.link.call, own)
 
     def select(self, result: Any) -> Tensor:
+        if self.call.link is not None:
+            return result
         return select_output(result, self.needed("output") or self.output)
 
     def needed(self, name: str) -> Any:
@@ -83,4 +91,8 @@ class BoundCall:
                 f"These error bars were fitted with {name}=, and code is never stored. Pass it again, as in "
                 f"gl.load(path, model, {name}=...), or to the callback or module."
             )
-        return self.code.get(name) if name in (*self.call.needs, "unpack", "target", "datamodule") else None
+        return (
+            self.code.get(name)
+            if name in (*self.call.needs, "unpack", "target", "row_weights", "datamodule")
+            else None
+        )

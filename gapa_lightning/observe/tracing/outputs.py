@@ -31,6 +31,16 @@ def select_output(result: Any, output: Any) -> Tensor:
     return chosen
 
 
+def plain_output(output: Any) -> Any:
+    """The option as plain values. A slice of the columns becomes `[axis, start, stop]`."""
+    if not isinstance(output, list | tuple | slice):
+        return output
+    keys = [output] if isinstance(output, slice) else output
+    if any(isinstance(key, slice) and key.step not in (None, 1) for key in keys):
+        raise GAPAError("output takes a slice of neighbouring columns. For any others, pass a function.")
+    return [[-1, key.start or 0, key.stop] if isinstance(key, slice) else key for key in keys]
+
+
 def _picked(value: Any, output: Any) -> Any:
     if isinstance(output, int) and isinstance(value, Tensor):
         output = [[1, output]]
@@ -38,7 +48,7 @@ def _picked(value: Any, output: Any) -> Any:
         for key in output if isinstance(output, list | tuple) else [output]:
             if isinstance(value, Tensor):
                 axis, start, *stop = [-1, key] if isinstance(key, int) else key
-                value = value.narrow(axis, start, stop[0] - start) if stop else value.select(axis, start)
+                value = value[(*[slice(None)] * (axis % value.ndim), slice(start, *stop) if stop else start)]
             else:
                 value = (
                     getattr(value, key)

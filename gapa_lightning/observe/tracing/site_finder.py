@@ -1,7 +1,8 @@
 """Finding every activation site of a model, and how its tensor is laid out, from one batch."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,12 +14,20 @@ from gapa_lightning.core.sampling import scramble
 from gapa_lightning.observe.tracing.independence import mixing_error
 from gapa_lightning.observe.tracing.nonlinearities import LINEAR, Nonlinearities
 from gapa_lightning.observe.tracing.ragged import uneven_weights
-from gapa_lightning.observe.tracing.sites import Site, SiteKey
-from gapa_lightning.observe.tracing.tracer import ALWAYS_SITES, FUSED, POINTWISE, RECURRENT, Tracer
+from gapa_lightning.observe.tracing.sites import AFTER, RESULT, Site, SiteKey
+from gapa_lightning.observe.tracing.tracer import (
+    ALWAYS_SITES,
+    CELLS,
+    CONVOLUTIONS,
+    FUSED,
+    POINTWISE,
+    RECURRENT,
+    Tracer,
+    is_layer,
+)
 
-CONVOLUTIONS = {getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)}
-LAYERS = CONVOLUTIONS | {F.linear, F.bilinear, F.embedding, torch.addmm}
-PRODUCTS = {torch.matmul, Tensor.matmul, torch.mm, Tensor.mm}
+# The same weights before the same call this many times make a loop. Twice may be two inputs' turns.
+LEAST_TURNS = 3
 CHANNEL_NORMS = {F.batch_norm, F.group_norm, F.instance_norm}
 
 
@@ -31,6 +40,8 @@ class LatestLayer:
     channels_first: bool
     # How many layers with weights have run.
     depth: int
+    # The `id` of each of its parameters.
+    weights: tuple[int, ...] = ()
 
     def channel_axis(self, shape: torch.Size, batch_axis: int) -> int | None:
         """Where a later tensor has this layer's channels. None if it holds just one of them."""
@@ -53,10 +64,15 @@ class SiteCandidate:
 
 
 class SiteFinder(Tracer):
-    """A tracer that values every activation, and notes the layer before each."""
+    """A tracer that values every activation, and notes the layer before each.
 
-    def __init__(self, names: Mapping[nn.Module, str]) -> None:
+    Args:
+        of_results: Take the layers' results for sites too.
+    """
+
+    def __init__(self, names: Mapping[nn.Module, str], *, of_results: bool = False) -> None:
         super().__init__(names, {})
+        self.of_results = of_results
         self.layer = LatestLayer("", (), False, 0)
         self.layers: dict[SiteKey, LatestLayer] = {}
         # The result of the latest layer with weights.
@@ -70,10 +86,12 @@ class SiteFinder(Tracer):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in RECURRENT:
             self.layer = LatestLayer(self._owner(), (), False, self.layer.depth + 1)
+        if func in CELLS:
+            self.layer = LatestLayer(self._owner(), (), False, self.layer.depth + 1, _weights(args))
         name, usual, before = function_name(func), func in POINTWISE or func in FUSED, len(self.operands)
         self.current = self.nonlinearities.operand(name, args) if self._occasional_name(func) else None
         result = super().__torch_function__(func, types, args, kwargs)
-        weighted = func in LAYERS or (func in PRODUCTS and args[-1].ndim <= 2)
+        weighted = is_layer(func, args)
         if weighted:
             self.nonlinearities.after_layer(args, result)
         else:
@@ -83,7 +101,10 @@ class SiteFinder(Tracer):
             channels_first = func in CONVOLUTIONS or func in CHANNEL_NORMS
             module = self._owner() if weighted else self.layer.module
             self.latest = result
-            self.layer = LatestLayer(module, tuple(result.shape), channels_first, self.layer.depth + weighted)
+            depth, weights = self.layer.depth + weighted, _weights(args) if weighted else self.layer.weights
+            self.layer = LatestLayer(module, tuple(result.shape), channels_first, depth, weights)
+            if weighted and self.of_results:
+                self.layers[next(reversed(self.layers))] = self.layer
         return result
 
     def _owner(self) -> str:
@@ -96,7 +117,7 @@ class SiteFinder(Tracer):
     def wants(self, key: SiteKey) -> bool:
         if key.function not in ALWAYS_SITES and self.current is not None:
             self.operands[key] = self.current
-        return key.function in ALWAYS_SITES or key in self.operands
+        return key.function in ALWAYS_SITES or key in self.operands or RESULT in key.function
 
     def operand(self, key: SiteKey) -> int:
         return self.operands.get(key, 0)
@@ -135,7 +156,36 @@ class SiteFinder(Tracer):
             for key, *parts in zip(keys, *gradients, strict=True)
             if parts[0] is not None
         ]
-        return [found for found in located if found is not None]
+        return self._with_loops([found for found in located if found is not None])
+
+    def _with_loops(self, found: list[SiteCandidate]) -> list[SiteCandidate]:
+        """The calls that follow one layer again and again become one site, whatever their number."""
+        groups: defaultdict[SiteKey, list[SiteKey]] = defaultdict(list)
+        for key, layer in self.layers.items():
+            groups[SiteKey(key.module, key.function + AFTER + layer.module, 0)].append(key)
+        located = {candidate.site.key: candidate for candidate in found}
+        loops: dict[SiteKey, SiteKey] = {}
+        for loop, keys in groups.items():
+            kinds = {(self.layers[key].weights, self.values[key].pre.shape) for key in keys}
+            own = [located[key].site for key in keys if key in located]
+            is_loop = len(keys) >= LEAST_TURNS and len(kinds) == 1 and self.layers[keys[0]].weights
+            # Of a function that is not always an activation, a loop's site would take the other calls too.
+            counted = keys[0] not in self.operands or len(keys) == self.calls[keys[0][:2]]
+            if is_loop and counted and own and all(site.rows == "example" for site in own):
+                loops |= dict.fromkeys(keys, loop)
+        merged: dict[SiteKey, SiteCandidate] = {}
+        for key, candidate in located.items():
+            site, turns = candidate.site, [other.call for other in loops if other[:2] == key[:2]]
+            if key in loops:
+                written = any(located[k].site.overwritten for k in groups[loops[key]] if k in located)
+                site = replace(site, function=loops[key].function, call=0, calls=0, overwritten=written)
+            elif turns:
+                before = sum(call < site.call for call in turns)
+                site = replace(site, call=site.call - before, calls=site.calls - len(turns))
+            merged.setdefault(
+                site.key, SiteCandidate(site, candidate.after, candidate.positions + (key in loops))
+            )
+        return list(merged.values())
 
     def _activations(self) -> list[SiteKey]:
         """The usual activations, and other nonlinearities between two layers."""
@@ -190,3 +240,7 @@ class SiteFinder(Tracer):
             shared = site(0, "shared")
             return SiteCandidate(shared, layer, shared.arrange(gradients[0], examples).ndim - 2)
         return along([axis for axis, size in enumerate(shape) if size != examples and size % examples == 0])
+
+
+def _weights(args: Any) -> tuple[int, ...]:
+    return tuple(id(arg) for arg in args if isinstance(arg, nn.Parameter))

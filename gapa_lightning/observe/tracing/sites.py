@@ -3,10 +3,14 @@
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.records import Record
+
+# In the `function` of a loop's site, and of a site that is a layer's result.
+AFTER, RESULT = " after ", " result"
 
 
 class SiteKey(NamedTuple):
@@ -24,7 +28,8 @@ class Site(Record, schema="site"):
     module: str
     function: str
     call: int
-    # How often the module calls the function in one pass.
+    # How often the module calls the function in one pass. It is 0 for a loop of any length, whose turns are
+    # positions, and whose `function` also names the layer before it.
     calls: int
     ndim: int
     batch_axis: int
@@ -50,6 +55,11 @@ class Site(Record, schema="site"):
 
     def arrange(self, values: Tensor, examples: int) -> Tensor:
         """The site's tensor as `(batch, *positions, neurons)`."""
+        if self.calls == 0:
+            return torch.stack([self._arranged(turn, examples) for turn in values], 1)
+        return self._arranged(values, examples)
+
+    def _arranged(self, values: Tensor, examples: int) -> Tensor:
         if examples == 1 and values.ndim == self.ndim - 1:
             # The model's own squeeze() took the batch axis.
             values = values.unsqueeze(self.batch_axis)

@@ -20,7 +20,7 @@ from gapa_lightning.compat.torch import SET_GRAD_ENABLED, function_name, is_in_p
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.observe.tracing.padding import MASKED_CALLS, packed_places
-from gapa_lightning.observe.tracing.sites import Site, SiteKey
+from gapa_lightning.observe.tracing.sites import AFTER, RESULT, Site, SiteKey
 
 POINTWISE = {
     getattr(home, name + suffix): name
@@ -35,7 +35,11 @@ POINTWISE = {
 }
 # These hide their activations inside one call, so their result is a site whose activation is the identity.
 RECURRENT = {getattr(torch, name): name for name in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
-FUSED = {F.glu: "glu"} | {getattr(torch, f"{name}_cell"): f"{name}_cell" for name in RECURRENT.values()}
+CELLS = {getattr(torch, f"{name}_cell"): f"{name}_cell" for name in RECURRENT.values()}
+FUSED = {F.glu: "glu"} | CELLS
+CONVOLUTIONS = {getattr(F, f"conv{kind}{n}d") for kind in ("", "_transpose") for n in (1, 2, 3)}
+LAYERS = CONVOLUTIONS | {F.linear, F.bilinear, F.embedding, torch.addmm}
+PRODUCTS = {torch.matmul, Tensor.matmul, torch.mm, Tensor.mm}
 HEADS = {F.linear, F.conv1d, F.conv2d, F.conv3d}
 ATTENTION = {F.scaled_dot_product_attention, F.multi_head_attention_forward}
 ALWAYS_SITES = {*POINTWISE.values(), *FUSED.values()}
@@ -49,9 +53,30 @@ class SiteValues:
     pre: Tensor
     post: Tensor
     # The activation's place in the graph, which later writes into the tensor do not move. A leaf is its own.
-    edge: GradientEdge | Tensor | None
+    # A loop has a list, and its tensors have a first axis for its turns.
+    edge: Any
     # `(batch, positions)`: false where the model has so far said that a position is padding.
     unpadded: Tensor | None
+
+
+def is_layer(func: Any, args: Any) -> bool:
+    return func in LAYERS or (func in PRODUCTS and args[-1].ndim <= 2)
+
+
+def pull(
+    output: Tensor, sites: list[SiteValues], cotangent: Tensor, create_graph: bool = False
+) -> list[Tensor]:
+    """`cotangentᵀ ∂output/∂activation` for each site."""
+    edges = [edge for site in sites for edge in (site.edge if isinstance(site.edge, list) else [site.edge])]
+    # The last turns of a loop may be computed for nothing.
+    looped = len(edges) > len(sites)
+    found = iter(torch.autograd.grad(output, edges, cotangent, True, create_graph, allow_unused=looped))
+    return [
+        torch.stack([torch.zeros_like(turn) if (g := next(found)) is None else g for turn in site.post])
+        if isinstance(site.edge, list)
+        else next(found)
+        for site in sites
+    ]
 
 
 class Tracer(TorchFunctionMode):
@@ -75,7 +100,11 @@ class Tracer(TorchFunctionMode):
         self.values: dict[SiteKey, SiteValues] = {}
         self.calls: defaultdict[tuple[str, str], int] = defaultdict(int)
         # Functions such as `sin` or `mul`, which are an activation only in some of their calls.
-        self.occasional = {key.function for key in wanted} - ALWAYS_SITES
+        self.occasional = {key.function.partition(AFTER)[0] for key in wanted} - ALWAYS_SITES
+        # In a model without activations the layers' results are the sites.
+        self.of_results = any(RESULT in key.function for key in wanted)
+        self.turns: dict[SiteKey, list[SiteValues]] = {key: [] for key in wanted if AFTER in key.function}
+        self.latest_owner = ""
         self.unpadded: Tensor | None = None
         self.recording = False
         # The input and the weight of the latest linear layer that was recorded.
@@ -93,10 +122,16 @@ class Tracer(TorchFunctionMode):
             # Weights that autocast cached without gradients must not reach the user's next training step.
             torch.clear_autocast_cache()
         for site in self.wanted.values():
-            if (calls := self.calls[site.module, site.function]) != site.calls:
+            calls, turns = self.calls[site.module, site.function], self.turns.get(site.key)
+            if turns and len({turn.pre.shape for turn in turns}) == 1:
+                pre, post = (torch.stack([getattr(turn, name) for turn in turns]) for name in ("pre", "post"))
+                self.values[site.key] = SiteValues(
+                    pre, post, [turn.edge for turn in turns], turns[-1].unpadded
+                )
+            elif calls != site.calls or turns is not None:
                 raise GAPAError(
-                    f"The activation {site.key._replace(call=0)} ran {calls} times, but {site.calls} times "
-                    "when GAPA was fitted: the model's path depends on its input. Fit with layers= naming "
+                    f"The activation {site.key._replace(call=0)} ran {calls} times, and not as it did when "
+                    "GAPA was fitted: the model's path depends on its input. Fit with layers= naming "
                     "modules that run alike for every batch, and joint=False if this remains."
                 )
         return result
@@ -119,11 +154,18 @@ class Tracer(TorchFunctionMode):
             return self._pointwise(key, func, args, kwargs)
         if func in RECURRENT:
             return self._recurrent(func, args, kwargs)
+        if func is torch.autograd.grad and self.recording:
+            # The model differentiates itself, as for forces. That too must be differentiable.
+            kwargs = kwargs | {"retain_graph": True, "create_graph": True}
         if func in ATTENTION and self.twice and self.recording:
             with without_fused_attention():
                 result = func(*args, **kwargs)
         else:
             result = func(*args, **kwargs)
+        if (self.turns or self.of_results) and (func in CELLS or is_layer(func, args)):
+            self.latest_owner = self.names.get(self._caller().get("self"), "")  # type: ignore[arg-type]
+            if self.of_results and func not in CELLS:
+                self._record_result(self._next_key(function_name(func) + RESULT, self._caller()), result)
         if func in HEADS:
             self.head = args[:2] if self.recording and len(args) > 1 else None
         elif func in FUSED:
@@ -166,6 +208,9 @@ class Tracer(TorchFunctionMode):
 
     def _next_key(self, function: str, caller: dict[str, Any]) -> SiteKey:
         module = self.names[caller["self"]] if caller else ""
+        if self.turns and (loop := SiteKey(module, function + AFTER + self.latest_owner, 0)) in self.turns:
+            self.calls[module, loop.function] += 1
+            return loop
         self.calls[module, function] += 1
         return SiteKey(module, function, self.calls[module, function] - 1)
 
@@ -192,6 +237,8 @@ class Tracer(TorchFunctionMode):
                 post.add_(post.new_zeros((), requires_grad=True))
             edge = post.requires_grad_() if post.is_leaf else get_gradient_edge(post)
         self.values[key] = SiteValues(pre, self._kept(key, post), edge, self.unpadded)
+        if key in self.turns:
+            self.turns[key].append(self.values[key])
         return post
 
     def _record_result(self, key: SiteKey, result: Tensor) -> Tensor:
