@@ -33,7 +33,7 @@ from gapa_lightning.methods.study import user_code
 from gapa_lightning.modules import trainer_data as data
 from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.predictor import PredictorModule
-from gapa_lightning.modules.scoreboard import Scoreboard
+from gapa_lightning.modules.scoreboard import Scoreboard, weights_of
 from gapa_lightning.modules.trainer_data import check_strategy, ranks_of
 from gapa_lightning.modules.trials import network_trials
 from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS, no_validation_error

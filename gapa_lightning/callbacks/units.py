@@ -22,19 +22,19 @@ def joined(parts: list[Returned]) -> Prediction | None:
     kinds = {type(part) for part in described}
     if kinds == {MappedPrediction}:
         mapped = MappedPrediction._joined(described)
-        return mapped._base if _changes_nothing(mapped) else mapped
+        return mapped._inner if _changes_nothing(mapped) else mapped
     if kinds.isdisjoint({MappedPrediction, type(None)}):
         return Prediction._joined(described)  # type: ignore[arg-type]
     base = Prediction._joined([part.base for part in parts])
     for tensors in zip(*(part.untraced for part in parts), strict=False):
         flat = torch.cat([tensor.flatten() for tensor in tensors])
         if len(flat) == base.mean.numel() and (mapped := _rescaled(base, flat.view_as(base.mean))):
-            return mapped._base if _changes_nothing(mapped) else mapped
+            return mapped._inner if _changes_nothing(mapped) else mapped
     return None
 
 
 def _changes_nothing(mapped: MappedPrediction) -> bool:
-    base, slope = mapped._base.mean, mapped._slope
+    base, slope = mapped._inner.mean, mapped._slope
     same = slope is not None and base.shape == mapped.mean.shape and ((slope - 1).abs() < 1e-5).all()
     return bool(same) and torch.allclose(
         base.double(), mapped.mean.double(), 1e-4, 1e-4 * float(base.abs().max())

@@ -39,7 +39,7 @@ class MappedPrediction(RegressionPrediction):
         mean: Tensor,
         entries: Tensor | None = None,
     ) -> None:
-        self._base, self._function, self._entries = base, function, entries
+        self._inner, self._function, self._entries = base, function, entries
         shared = {name: getattr(base, name) for name in ("_novelty", "_distance", "_constant", "_positional")}
         vars(self).update(shared, mean=mean, _axes=max(1, mean.ndim))
         if entries is None:
@@ -59,7 +59,7 @@ class MappedPrediction(RegressionPrediction):
     @property
     def _is_increasing(self) -> bool:
         """Between the 0.1% and the 99.9% quantile. It may be flat in places, as a clamp is."""
-        low, high = (self._kept(self._base.quantile(q)).double() for q in (0.001, 0.999))
+        low, high = (self._kept(self._inner.quantile(q)).double() for q in (0.001, 0.999))
         values = torch.stack([self._function(low.lerp(high, step / 16)) for step in range(17)])
         known = ~(low + high).isnan()
         rises = values.diff(dim=0)[:, known]
@@ -82,7 +82,7 @@ class MappedPrediction(RegressionPrediction):
         """Values for our entries, as the base's. The others get NaN."""
         if self._entries is None:
             return values
-        blank = torch.full_like(self._base.mean, math.nan, dtype=values.dtype)
+        blank = torch.full_like(self._inner.mean, math.nan, dtype=values.dtype)
         real = ~self.mean.isnan()
         return blank.index_put(tuple(part[real] for part in self._index), values.expand_as(real)[real])
 
@@ -91,11 +91,11 @@ class MappedPrediction(RegressionPrediction):
 
     @cached_property
     def _base_scale(self) -> tuple[Tensor, Tensor]:
-        return self._kept(self._base.mean).double(), self._kept(self._base.std).double()
+        return self._kept(self._inner.mean).double(), self._kept(self._inner.std).double()
 
     @cached_property
     def _base_ends(self) -> list[Tensor]:
-        return [self._kept(self._base.quantile(q)).double() for q in (0.0, 1.0)]
+        return [self._kept(self._inner.quantile(q)).double() for q in (0.0, 1.0)]
 
     @property
     def _slope(self) -> Tensor | None:
@@ -126,11 +126,11 @@ class MappedPrediction(RegressionPrediction):
         """Weights, and the base's values at evenly spaced scores, with Gaussian tails beyond the trusted."""
         count, trusted = round(LAST_SCORE / SCORE_STEP), round(TRUSTED_SCORE / SCORE_STEP)
         for side in (-1, 1):
-            value = before = self._kept(self._base.quantile(0.5)).double()
+            value = before = self._kept(self._inner.quantile(0.5)).double()
             for step in range(count + 1):
                 score = side * step * SCORE_STEP
                 if step <= trusted:
-                    before, value = value, self._kept(self._base.quantile(NORMAL.cdf(score))).double()
+                    before, value = value, self._kept(self._inner.quantile(NORMAL.cdf(score))).double()
                 else:
                     before, value = value, 2 * value - before
                 yield SCORE_STEP * NORMAL.pdf(score) / (1 if step else 2), value.clamp(*self._base_ends)
@@ -138,7 +138,7 @@ class MappedPrediction(RegressionPrediction):
     @cached_property
     def _moments(self) -> tuple[Tensor, Tensor]:
         """The bias, and how many times the base's variance the new one is."""
-        bias = self._kept(self._base.bias)
+        bias = self._kept(self._inner.bias)
         if self._slope is not None:
             return self._slope * bias, self._slope.square()
         sums = torch.zeros(4, *self.mean.shape, dtype=torch.float64, device=self.mean.device)
@@ -156,23 +156,23 @@ class MappedPrediction(RegressionPrediction):
 
     @property  # type: ignore[misc]
     def variance(self) -> Tensor:  # type: ignore[override]
-        return self._moments[1] * self._kept(self._base.variance)
+        return self._moments[1] * self._kept(self._inner.variance)
 
     @property  # type: ignore[misc]
     def epistemic(self) -> Tensor:  # type: ignore[override]
-        return self._moments[1] * self._kept(self._base.epistemic)
+        return self._moments[1] * self._kept(self._inner.epistemic)
 
     @property
     def baseline(self) -> RegressionPrediction:
-        return type(self)(self._base.baseline, self._function, self.mean, self._entries)
+        return type(self)(self._inner.baseline, self._function, self.mean, self._entries)
 
     def log_prob(self, y: Tensor | float) -> Tensor:
         (first, last), scale, (lowest, highest) = self._sources(y), self._base_scale[1], self._base_ends
         x, step = (first + last) / 2, POINT * scale
         slope = (self._function(x + step) - self._function(x - step)) / (2 * step)
-        density = self._asked(self._base.log_prob, x) - slope.log().where((x != lowest) & (x != highest), 0)
+        density = self._asked(self._inner.log_prob, x) - slope.log().where((x != lowest) & (x != highest), 0)
         # Where the function is flat, all that it takes to `y` is one point mass.
-        mass = self._asked(self._base.cdf, last) - self._asked(self._base.cdf, first - step)
+        mass = self._asked(self._inner.cdf, last) - self._asked(self._inner.cdf, first - step)
         density = density.where(~(last - first > step), mass.log())
         # And no value leads to a `y` beyond the function's range.
         y = self._like_mean(y)
@@ -180,11 +180,11 @@ class MappedPrediction(RegressionPrediction):
         return density.masked_fill(missed, -math.inf).to(self.variance.dtype)
 
     def cdf(self, y: Tensor | float) -> Tensor:
-        return self._asked(self._base.cdf, self._sources(y)[1])
+        return self._asked(self._inner.cdf, self._sources(y)[1])
 
     def crps(self, y: Tensor | float) -> Tensor:
         if self._slope is not None:
-            return self._slope * self._asked(self._base.crps, self._sources(y)[0])
+            return self._slope * self._asked(self._inner.crps, self._sources(y)[0])
         y, total, count = self._like_mean(y), torch.zeros_like(self.variance), round(5 / SCORE_STEP)
         # Twice the mean of the quantile loss over all levels.
         for score in (step * SCORE_STEP for step in range(-count, count + 1)):
@@ -195,33 +195,33 @@ class MappedPrediction(RegressionPrediction):
     def _quantile(self, levels: Tensor) -> Tensor:
         if levels.ndim:
             levels = self._spread(self._like_mean(levels)).nan_to_num(0.5)
-        return self._through(self._base._quantile(levels))
+        return self._through(self._inner._quantile(levels))
 
     def interval(
         self, level: float, conformal: bool = False, *, simultaneous: bool = False
     ) -> tuple[Tensor, Tensor]:
-        lower, upper = self._base.interval(level, conformal, simultaneous=simultaneous)
+        lower, upper = self._inner.interval(level, conformal, simultaneous=simultaneous)
         return self._through(lower), self._through(upper)
 
     def sample(self, count: int, *, generator: torch.Generator | None = None) -> Tensor:
-        return self._through(self._base.sample(count, generator=generator))
+        return self._through(self._inner.sample(count, generator=generator))
 
     def _needed(self, y: Tensor) -> Tensor:
-        nearest = self._kept(self._base.quantile(0.5)).double().clamp(*self._sources(y))
-        return self._asked(self._base._needed, nearest)
+        nearest = self._kept(self._inner.quantile(0.5)).double().clamp(*self._sources(y))
+        return self._asked(self._inner._needed, nearest)
 
     # Rows.
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
         entries = None if self._entries is None else self._entries[rows]
-        return type(self)(self._base[rows], self._function[rows], self.mean[rows], entries)
+        return type(self)(self._inner[rows], self._function[rows], self.mean[rows], entries)
 
     def to(self, device: torch.device | str) -> Self:
         entries = None if self._entries is None else self._entries.to(device)
-        return type(self)(self._base.to(device), self._function.to(device), self.mean.to(device), entries)
+        return type(self)(self._inner.to(device), self._function.to(device), self.mean.to(device), entries)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._base, self._function, self.mean, self._entries)
+        return type(self), (self._inner, self._function, self.mean, self._entries)
 
     @staticmethod
     def _joined(parts: Sequence[Any]) -> Any:
@@ -239,7 +239,7 @@ class MappedPrediction(RegressionPrediction):
 
         mean, entries = (cat(*(getattr(part, name) for part in parts)) for name in ("mean", "_entries"))
         curves = Curves.joined([part._function for part in parts], cat)
-        return MappedPrediction(Prediction._joined([part._base for part in parts]), curves, mean, entries)
+        return MappedPrediction(Prediction._joined([part._inner for part in parts]), curves, mean, entries)
 
 
 RegressionPrediction._map_with = MappedPrediction._of
