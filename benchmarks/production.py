@@ -29,7 +29,9 @@ def fit(table, model, seed, **options):
     """The error bars of a fit with all defaults, and its DataModule."""
     seed_everything(seed, verbose=False)
     data, callback = TableDataModule(table, seed=seed, **options), gl.GAPACallback()
-    quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
+    quiet = dict(
+        logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False
+    )
     module, callbacks = (gl.BackboneModule(), [callback]) if model == "network" else (gl.NNGPModule(), [])
     # Validation between epochs only logs scores.
     Trainer(callbacks=callbacks, check_val_every_n_epoch=10**6, **quiet).fit(module, data)
@@ -45,7 +47,9 @@ def outcomes(calibrated, data, rows, target):
     y = rows[target].to_numpy()
     outside = np.maximum(0, np.maximum(lower - y, y - upper))
     score = upper - lower + 2 / (1 - LEVEL) * outside
-    return pd.DataFrame({"coverage": outside == 0, "width": upper - lower, "score": score, "mse": (mean - y) ** 2})
+    return pd.DataFrame(
+        {"coverage": outside == 0, "width": upper - lower, "score": score, "mse": (mean - y) ** 2}
+    )
 
 
 def entities(model, seed):
@@ -118,7 +122,9 @@ def main():
     warnings.simplefilter("ignore")
     for part in args.parts:
         for model in args.models:
-            rows = [{"case": case, **found} for seed in args.seeds for case, found in parts[part](model, seed)]
+            rows = [
+                {"case": case, **found} for seed in args.seeds for case, found in parts[part](model, seed)
+            ]
             means = pd.DataFrame(rows).groupby("case", sort=False).mean()
             quarters = means.filter(like="quarter ")
             if quarters.size:
