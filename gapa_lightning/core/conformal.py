@@ -1,15 +1,24 @@
 """Split conformal prediction: the reserved rows, and the score threshold for a level."""
 
+import bisect
 import math
 import warnings
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from gapa_lightning.core.sampling import scramble
 from gapa_lightning.errors import GAPAError, GAPAWarning
 from gapa_lightning.storage.records import Record
 
 RESERVED_SHARE = 0.25
+# Updates count the misses at these levels. Those between them are interpolated.
+LEVELS = (0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.95, 0.98, 0.99)
+# They keep this many scores, in which new rows take the places of old ones.
+KEPT_SCORES = 1000
+# A debt of misses is worked off over this many rows, or over this many updates if that is longer.
+PACE_ROWS, PACE_UPDATES = 200, 5
 
 
 def is_reserved(rows: Tensor) -> Tensor:
@@ -27,11 +36,22 @@ def check_level(level: float) -> None:
         raise GAPAError(f"The level {level} is not a probability between 0 and 1. For 90%, pass 0.9.")
 
 
+def debt_pace(earlier: float, rows: float) -> float:
+    """The rows over which a debt is worked off. It never shrinks, so that every row counts the same."""
+    return max(earlier, PACE_ROWS, PACE_UPDATES * rows)
+
+
 class Conformal(Record, schema="conformal"):
-    """Sorted scores `(*outputs, rows)` of the reserved rows, with NaN last where a label was ignored."""
+    """Sorted scores `(*outputs, rows)` of the reserved rows, with NaN last where a label was ignored.
+
+    After an update it is adaptive conformal inference (Gibbs and Candès, arXiv 2106.00170). `debts`,
+    `(*outputs, levels)`, then holds how many more rows each of `LEVELS` has missed than it should have.
+    """
 
     scores: Tensor
     fewest: int
+    debts: Tensor | None = None
+    pace: float = 0.0
 
     @classmethod
     def from_scores(cls, scores: Tensor) -> "Conformal":
@@ -48,7 +68,45 @@ class Conformal(Record, schema="conformal"):
                 f"{math.ceil(needed / RESERVED_SHARE) + 4} validation rows or more, or ask for a lower level."
             )
         rows = (~self.scores.isnan()).sum(-1, keepdim=True, dtype=torch.float64)
-        return _with_margin(self.scores.gather(-1, ((rows + 1) * level).ceil().long() - 1)[..., 0])
+        if self.debts is None:
+            return with_margin(self.scores.gather(-1, ((rows + 1) * level).ceil().long() - 1)[..., 0])
+        rank = (rows + 1) * self._working_level(level)
+        score = self.scores.gather(-1, rank.ceil().minimum(rows).clamp_min(1).long() - 1)
+        # Past the largest score the threshold goes on growing, where the paper's is infinite.
+        beyond = (rank - rows).clamp_min(0) / (rows + 1) / (1 - level)
+        return (with_margin(score) * beyond.clamp_max(50).exp())[..., 0]
+
+    def after(self, seen: Tensor, scores: Tensor, examples: int) -> "Conformal":
+        """Once `examples` have had the scores `seen`. They now have `scores`. Both are `(rows, outputs)`."""
+        shape = self.scores.shape[:-1]
+        seen, scores = seen.reshape(-1, *shape), scores.reshape(-1, *shape)
+        pace, debts = debt_pace(self.pace, examples), self.scores.new_zeros(*shape, len(LEVELS))
+        for index, level in enumerate(LEVELS):
+            if self.fewest >= _rows_needed(level)[1]:
+                excess = ((seen > self.threshold(level)).double() - (1 - level)).where(~seen.isnan(), 0)
+                debts[..., index] = examples * excess.mean(0)
+        debts = debts if self.debts is None else debts + self.debts
+        # Sets that cannot be smaller would otherwise build up credit for later misses.
+        debts = debts.maximum(-pace * debts.new_tensor(LEVELS) / 2)
+        old = _thinned(self.scores.movedim(-1, 0), scores)
+        renewed = Conformal.from_scores(torch.cat([scores[:KEPT_SCORES], self.scores.movedim(-1, 0)[old]]))
+        return replace(renewed, debts=debts, pace=pace)
+
+    def _working_level(self, level: float) -> Tensor:
+        """`(*outputs, 1)`. It is above `level` after too many misses, and never falls as `level` rises."""
+        assert self.debts is not None
+        known = (self.debts.new_tensor(LEVELS) + self.debts / self.pace).cummax(-1).values
+        known = torch.cat([0 * known[..., :1], known, known[..., -1:].clamp_min(1)], -1)
+        levels = (0, *LEVELS, 1)
+        above = bisect.bisect(levels, level)
+        share = (level - levels[above - 1]) / (levels[above] - levels[above - 1])
+        return known[..., above - 1 : above].lerp(known[..., above : above + 1], share)
+
+
+def _thinned(old: Tensor, new: Tensor, kept: int = KEPT_SCORES) -> Tensor:
+    """The indices of the old rows that stay beside the new ones: a choice as good as random."""
+    seed = new.double().nan_to_num(0, 0, 0).sum().view(torch.int64)
+    return scramble(scramble(seed) + torch.arange(len(old))).argsort()[: max(0, kept - len(new))]
 
 
 class ClassScores(Record, schema="class scores"):
@@ -64,6 +122,13 @@ class ClassScores(Record, schema="class scores"):
         scores, order = scores.sort()
         counts = classes.bincount(minlength=math.prod(shape)).view(shape)
         return cls(scores[classes[order].argsort(stable=True)], counts)
+
+    def joined(self, new: "ClassScores") -> "ClassScores":
+        """With the new rows, in the places of old ones once there are many."""
+        classes = [torch.repeat_interleave(part.counts.flatten()) for part in (self, new)]
+        old = _thinned(self.scores, new.scores, max(len(self.scores), 16 * KEPT_SCORES))
+        scores = torch.cat([self.scores[old], new.scores])
+        return self.from_scores(scores, torch.cat([classes[0][old], classes[1]]), [*self.counts.shape])
 
     def thresholds(self, level: float) -> Tensor:
         """Shaped like `counts`. It is infinite for a class with too few rows."""
@@ -82,7 +147,7 @@ class ClassScores(Record, schema="class scores"):
             )
         index = counts.cumsum(0) - counts + ((counts.double() + 1) * level).ceil().long() - 1
         scores = torch.cat([self.scores, self.scores.new_full((1,), math.inf)])
-        return _with_margin(scores[index.where(enough, -1).to(scores.device)]).view(self.counts.shape)
+        return with_margin(scores[index.where(enough, -1).to(scores.device)]).view(self.counts.shape)
 
 
 def _rows_needed(level: float) -> tuple[float, int]:
@@ -92,6 +157,6 @@ def _rows_needed(level: float) -> tuple[float, int]:
     return level, math.ceil(level / (1 - level))
 
 
-def _with_margin(score: Tensor) -> Tensor:
+def with_margin(score: Tensor) -> Tensor:
     """Repeated inputs tie with the threshold, and rounding must not drop the whole group."""
     return score * (1 + 1e-4) + 5e-7

@@ -8,9 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gapa_lightning.core.acceptance import Acceptance
+from gapa_lightning.core.alarm import Alarm
 from gapa_lightning.core.bounds import Bounds
 from gapa_lightning.core.conformal import ClassScores, Conformal
 from gapa_lightning.core.copula import Copula
+from gapa_lightning.core.drift import Drift
 from gapa_lightning.core.familiarity import Familiarity
 from gapa_lightning.core.missing import Missing
 from gapa_lightning.core.noise.law import NoiseLaw
@@ -65,6 +68,10 @@ class Calibration(Record, schema="calibration"):
     class_offsets: bool | None = None
     # A table's.
     widening: Widening | None = None
+    # For `accept`, and for following drift.
+    acceptance: Acceptance | None = None
+    alarm: Alarm | None = None
+    drift: Drift | None = None
 
     @property
     def weights(self) -> Tensor:
@@ -82,5 +89,7 @@ class Calibration(Record, schema="calibration"):
         parts = {
             name: getattr(self, name).reshape(channels) for name in names if getattr(self, name) is not None
         }
-        bounds = self.bounds and self.bounds._map(lambda end: end.reshape(channels))
-        return replace(self, **parts, bounds=bounds, noise=self.noise and self.noise.reshaped(channels))
+        for name in ("bounds", "missing", "drift"):
+            if (record := getattr(self, name)) is not None:
+                parts[name] = record._map(lambda part: part.reshape(channels))
+        return replace(self, **parts, noise=self.noise and self.noise.reshaped(channels))

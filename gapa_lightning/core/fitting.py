@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from gapa_lightning.core.adapting import started
 from gapa_lightning.core.bounds import extent_of
 from gapa_lightning.core.checks import check_channels
 from gapa_lightning.core.conformal import Conformal
@@ -46,13 +47,12 @@ def fit_calibration(
     fitting = screened[~rows.reserved]
     fitting = fitting if more is None else fitting.joined(task.screened(more))
     fitted, reserved = _fit(task, fitting, request, spread), rows[rows.reserved]
-    prediction = _predicted(
-        fitted, OutputLayout(layout.task_name, 2, [rows.output.shape[1]], False), reserved
-    )
+    prediction = predicted_rows(fitted, layout, reserved)
     scores = prediction._nonconformity(reserved.target)
     conformal = Conformal.from_scores(scores.reshape(-1, *shape) if scores.ndim > 1 else scores)
     own = task.from_reserved(prediction, reserved, shape)
     fitted = replace(fitted.reshaped(shape, not task.has_classes), conformal=conformal, **own)
+    fitted = started(fitted, layout, rows, lambda calibration: predicted_rows(calibration, layout, rows))
     if not task.correlated or not (layout.positional or layout.channels > 1):
         return fitted
     if not layout.positional:
@@ -93,6 +93,12 @@ def _fit(task: Task, rows: ValidationRows, request: Request, spread: float | Non
     return Calibration(
         theta[0], theta[1], theta[2] if len(theta) > 2 else 0 * baseline, baseline, familiarity, **own
     )
+
+
+def predicted_rows(calibration: Calibration, layout: OutputLayout, rows: ValidationRows) -> AnyPrediction:
+    """`(rows, channels)`, from a calibration on the CPU."""
+    flat = calibration.reshaped([layout.channels], not layout.task.has_classes)
+    return _predicted(flat, OutputLayout(layout.task_name, 2, [layout.channels], False), rows)
 
 
 def _predicted(fitted: Calibration, layout: OutputLayout, rows: ValidationRows) -> AnyPrediction:

@@ -18,6 +18,11 @@ def scramble(places: Tensor) -> Tensor:
     return x ^ _shifted(x, 31)
 
 
+def uniform(numbers: Tensor) -> Tensor:
+    """What stands in for a uniform draw between 0 and 1, for each int64."""
+    return (_shifted(scramble(numbers), 12).double() + 0.5) / 2**52
+
+
 def hash_rows(integers: Tensor) -> Tensor:
     """`(rows,)` for `(rows, width)`."""
     weights = scramble(torch.arange(integers.shape[1], device=integers.device)) | 1

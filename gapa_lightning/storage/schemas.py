@@ -27,12 +27,16 @@ SCHEMAS = {
     # The calibration, which all methods share. A noise law is stored with one more key, "law", its name.
     "calibration": Schema(
         "constant baseline familiarity noise conformal",
-        added=_absent("bounds copula offsets class_scores examples widening missing class_offsets"),
+        added=_absent("bounds copula offsets class_scores examples widening missing class_offsets")
+        | _absent("acceptance alarm drift"),
         **_WEIGHTS,
     ),
     "layout": Schema("ndim channel_shape positional", task="task_name", added={"link": None}),
     "familiarity": Schema("ranked lengthscale edge reach"),
-    "conformal": Schema("scores fewest"),
+    "conformal": Schema("scores fewest", added={"debts": None, "pace": 0.0}),
+    "acceptance": Schema("cuts planned rows wrong"),
+    "alarm": Schema("waiting edges counts wealth tested"),
+    "drift": Schema("shift scale centre size noise debt pace"),
     "gaussian": Schema(),
     "gaussian mixture": Schema("weights means scales"),
     "learned noise": Schema("ranks log_slopes trend bias step_sizes network"),
@@ -50,7 +54,7 @@ SCHEMAS = {
     ),
     "class prediction": Schema(
         f"{_PREDICTION} _temperature _class_axis",
-        added=_LATER | _absent("_link _offsets _class_scores"),
+        added=_LATER | _absent("_link _offsets _class_scores _acceptance"),
     ),
     # GAPA. The search's parameters are `log_weights`, and `sites.N.` with `factor`, `stretch`, `log_signal`.
     "gapa": Schema("posterior", head="calibration"),

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gapa_lightning.compat.lightning import rank_zero_warn
+from gapa_lightning.core.acceptance import Acceptance
 from gapa_lightning.core.conformal import ClassScores
 from gapa_lightning.core.links import logits_behind
 from gapa_lightning.core.prediction.base import NEEDS_REPAIR, NEEDS_VALIDATION, Prediction
@@ -51,6 +52,7 @@ class ClassPrediction(Prediction, schema="class prediction"):
     _link: str | None = field(default=None, repr=False, kw_only=True)
     _offsets: Tensor | None = field(default=None, repr=False, kw_only=True)
     _class_scores: ClassScores | None = field(default=None, repr=False, kw_only=True)
+    _acceptance: Acceptance | None = field(default=None, repr=False, kw_only=True)
 
     _per_example: ClassVar[tuple[str, ...]] = (*Prediction._per_example, "_temperature")
 
@@ -101,6 +103,26 @@ class ClassPrediction(Prediction, schema="class prediction"):
             threshold = threshold[..., None] if self._class_axis is None else threshold
         axis = self._class_axis or -1
         return (-self._log_probs <= threshold).scatter(axis, self._chosen.unsqueeze(axis), True)
+
+    def accept(self, risk: float) -> Tensor:
+        """The rows that can go through without review. The reserved validation rows decide how many.
+
+        Args:
+            risk: Among accepted rows the most probable class is wrong in at most this share, such as 0.05,
+                with 90% confidence. That holds for rows like the validation rows.
+
+        Returns:
+            A boolean mask shaped like `entropy`. If the reserved rows cannot support the risk it is all
+            False, and a warning says how many rows that would need.
+        """
+        if self._acceptance is None:
+            remedy = NEEDS_VALIDATION if self._conformal is None else NEEDS_REPAIR
+            raise GAPAError(f"The reserved rows' errors were not counted. {remedy}")
+        return self._doubt <= self._acceptance.cut(risk)
+
+    @property
+    def _doubt(self) -> Tensor:
+        return -self._log_probs.amax(self._class_axis or -1)
 
     def _nonconformity(self, y: Tensor) -> Tensor:
         return -self.log_prob(y)

@@ -129,6 +129,7 @@ class Binary(Task, name="binary"):
             total, added = total + batch.floor, added + batch.floor
         shared |= {"_constant": fitted.baseline.sqrt(), "_class_axis": batch.class_axis, "_link": batch.link}
         shared |= {"_offsets": fitted.offsets, "_class_scores": fitted.class_scores}
+        shared |= {"_acceptance": fitted.acceptance}
         variance = added / PROBIT
         return ClassPrediction(batch.seen.mean, variance, variance, _temperature=total.sqrt(), **shared)
 

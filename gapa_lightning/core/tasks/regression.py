@@ -78,12 +78,17 @@ class Regression(Task, name="regression"):
             slopes, bias = given
             factor = variance_of(slopes)
             slopes, variance, added = slopes * factor.rsqrt()[..., None], variance * factor, added * factor
+        if fitted.drift is not None:
+            growth = fitted.drift.scale.square().to(variance.dtype)
+            variance, added = variance * growth, added * growth
         if floor is not None:
             variance, added = variance + floor, added + floor
         if given is None:
-            if fitted.bounds is None:
+            if fitted.bounds is None and fitted.drift is None:
                 return RegressionPrediction(mean, variance, added, _noise=fitted.noise, **shared)
             slopes, bias = variance.new_ones(()).expand(*variance.shape, KNOTS), torch.zeros_like(variance)
+        if fitted.drift is not None:
+            bias = bias + fitted.drift.shift.to(bias.dtype)
         std = variance.sqrt()
         shift = bias / std
         if fitted.bounds is not None:
