@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 
-from gapa_lightning.compat.lightning import callbacks_of, has_validation, trainer_of
+from gapa_lightning.compat.lightning import callbacks_of, has_validation, rank_zero_info, trainer_of
 from gapa_lightning.compat.switches import never_compiled
 from gapa_lightning.compat.twins import EitherCallback
 from gapa_lightning.core.bounds import BoundsOption, plain_bounds
@@ -18,10 +18,10 @@ from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.nngp.base_kernel import NetworkKernel
 from gapa_lightning.methods.nngp.conv_kernel import ConvNNGPKernel
 from gapa_lightning.methods.nngp.kernel import NNGPKernel
-from gapa_lightning.methods.nngp.measuring import in_order, read_pair
-from gapa_lightning.methods.nngp.memory import budget, check_memory
 from gapa_lightning.methods.nngp.model import NNGP
 from gapa_lightning.methods.nngp.relevance import describe
+from gapa_lightning.methods.nngp.sources import read_pair
+from gapa_lightning.methods.nngp.streams import Stream
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.modules.trainer_data import (
     check_strategy,
@@ -34,20 +34,21 @@ from gapa_lightning.modules.trials import gp_trials, loaders_of
 from gapa_lightning.observe.loading.reader import Reader
 from gapa_lightning.observe.tracing.call import BoundCall, UserCode
 
-# No machine factorises this many rows, so the check of memory ends an endless stream before this does.
+# A stream is read to its end. For an exact fit the check of memory ends one that has none.
 STREAM_BATCHES = 10**9
 
 
 class NNGPModule(PredictorModule):
-    """The exact GP of an infinitely wide network. `fit` takes one step, and `module.nngp` holds the result.
+    """The GP of an infinitely wide network. `fit` takes one step, and `module.nngp` holds the result.
 
     Float targets mean regression, and integer targets classes. Calling the module on `(batch, ...)` gives a
-    `Prediction`. Inside the Trainer's loops the matrix is shared between the ranks. Outside them a process
+    `Prediction`. Inside the Trainer's loops the work is shared between the ranks. Outside them a process
     works alone.
 
     Args:
         depth: Number of hidden layers. With 0 the kernel is linear. By default chosen from the data.
-        activation: "relu", "erf", "tanh", "gelu", or in Python any elementwise function of a tensor.
+        activation: "relu", "erf", "tanh", "gelu", "sine", or in Python any function of each value. By
+            default ReLU, or a sine for a table whose targets change too quickly for ReLU.
         weight_variance: σ_w². The network's weights are N(0, σ_w² / inputs). By default chosen from the data.
         bias_variance: σ_b². Its biases are N(0, σ_b²). By default chosen from the data.
         ntk: Use the neural tangent kernel, which describes the network after training by gradient descent.
@@ -62,8 +63,10 @@ class NNGPModule(PredictorModule):
         class_offsets: Whether each class gets an offset, as in `gl.fit`. It needs validation data.
         missing: The regression targets that stand for no label, as in `gl.fit`.
         scaling: Standardise the "columns" of the inputs, each of their "rows", or "none". Regression
-            targets are standardised with either. "auto" takes rows for images and columns for tables,
+            targets are standardised with either. "auto" takes rows for images and otherwise columns,
             which also get a weight each if both variances are chosen.
+        inducing_points: Summarise the training rows by this many cluster centres, so that memory does not
+            grow with the rows. 1,000 is a good start. By default the fit is exact.
         image_shape: `(channels, height, width)` makes the network convolutional. The next five options are
             then those of `ConvNNGPKernel`, and `depth` follows from them.
         kernel_size: The side of each layer's window.
@@ -90,7 +93,7 @@ class NNGPModule(PredictorModule):
         self,
         *,
         depth: int | None = None,
-        activation: str | Callable[[Tensor], Tensor] = "relu",
+        activation: str | Callable[[Tensor], Tensor] | None = None,
         weight_variance: float | None = None,
         bias_variance: float | None = None,
         noise_variance: float | None = None,
@@ -102,6 +105,7 @@ class NNGPModule(PredictorModule):
         class_offsets: bool | None = None,
         missing: list[float] | None = None,
         scaling: Literal["auto", "columns", "rows", "none"] = "auto",
+        inducing_points: int | None = None,
         image_shape: Sequence[int] | None = None,
         kernel_size: int | Sequence[int] | None = None,
         stride: int | Sequence[int] | None = None,
@@ -111,10 +115,15 @@ class NNGPModule(PredictorModule):
     ) -> None:
         super().__init__()
         bounds, missing = plain_bounds(bounds), plain_missing(missing)
-        values = {"depth": depth, "weight_variance": weight_variance, "bias_variance": bias_variance}
+        values: dict[str, Any] = {
+            "depth": depth,
+            "weight_variance": weight_variance,
+            "bias_variance": bias_variance,
+        }
+        values["activation"] = activation
         given: dict[str, Any] = {name: value for name, value in values.items() if value is not None}
         choose = [name for name in values if name not in given]
-        given |= {"activation": activation, "ntk": ntk, "table": table}
+        given |= {"ntk": ntk, "table": table}
         layers: dict[str, Any] = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
         layers["pool_size"] = pool_size
         if image_shape is not None:
@@ -135,6 +144,7 @@ class NNGPModule(PredictorModule):
             class_offsets=class_offsets,
             missing=missing,
             scaling=scaling,
+            inducing_points=inducing_points,
         )
         # Code is never stored.
         self.save_hyperparameters(ignore=["activation"] if callable(activation) else None)
@@ -162,19 +172,17 @@ class NNGPModule(PredictorModule):
 
     def on_train_start(self) -> None:
         trainer = self.trainer
-        x, y = self._read(training_reader(trainer, STREAM_BATCHES), bounded=True)
+        training = self._stream(training_reader(trainer, STREAM_BATCHES))
         validation, validation_loaders = None, []
         if has_validation(trainer):
             reader = validation_reader(trainer)
-            validation, validation_loaders = self._read(reader, bounded=False), loaders_of(reader)
+            validation, validation_loaders = self._stream(reader), loaders_of(reader)
+        trials = partial(gp_trials, training_loaders(trainer), validation_loaders, ranks_of(trainer))
         self.nngp.sharded = trainer.world_size > 1
-        self.nngp._trials = partial(
-            gp_trials, training_loaders(trainer), validation_loaders, ranks_of(trainer)
-        )
         try:
-            self.nngp.fit(x, y, validation)
+            copies = self.nngp._fit(training, validation, trials)
         finally:
-            self.nngp.sharded, self.nngp._trials = False, None
+            self.nngp.sharded = False
         kernel = self.nngp.kernel
         figures = {
             "depth": kernel.depth,
@@ -188,33 +196,20 @@ class NNGPModule(PredictorModule):
             logger.log_metrics(figures, step=trainer.global_step)
         if not self.nngp.progress:
             return
-        kept = len(self.nngp._fitted.fitted.inputs)
-        copies = f" ({len(x) - kept:,} copies of them were left out)" * (kept < len(x))
-        self.print(f"NNGP on {kept:,} rows{copies}:", ", ".join(f"{k}={v:.6g}" for k, v in figures.items()))
+        fitted = self.nngp._fitted.fitted
+        rows = f"{fitted.rows:,} rows" + f" ({copies:,} copies of them were left out)" * (copies > 0)
+        rows += "" if fitted.inducing is None else f", through {len(fitted.inputs):,} inducing points"
+        values = ", ".join(f"{name}={value:.6g}" for name, value in figures.items())
+        self.print(f"NNGP on {rows}: activation={kernel.activation.name or 'your own'}, {values}")
         if (relevance := self.nngp.relevance) is not None:
             self.print(describe(relevance, getattr(trainer.datamodule, "feature_names", None)))  # type: ignore[attr-defined]
 
-    def _read(self, reader: Reader, bounded: bool) -> tuple[Tensor, Tensor]:
-        """All rows of all ranks, in the data's own order. `bounded` rows must fit in memory as a matrix."""
-        ranks = ranks_of(self.trainer)
-        free = budget(ranks, self.device)
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.nngp._predictor is not None:
+            rank_zero_info(f"Saving the NNGP in a checkpoint. {self.nngp._fitted.fitted.disclosure}")
 
-        def own() -> list[tuple[Tensor, ...]]:
-            batches: list[tuple[Tensor, ...]] = []
-            rows = 0
-            planned = sum(source.size or 0 for source in reader.sources)
-            for batch in reader.using(self._splitter.validation):
-                (x,) = batch.inputs.tensors()
-                batches.append((batch.place, x.cpu(), batch.target.cpu()))
-                rows += len(x)
-                if bounded:
-                    # Only the last batch of a loader may be short.
-                    least = max(rows, (planned - len(reader.sources)) * rows // len(batches)) * ranks.size
-                    check_memory(least, x.shape[1:].numel(), ranks.size, free, about="at least ")
-            return batches
-
-        x, y = in_order([batch for share in ranks.gather(own) for batch in share], reader.name)
-        return x.to(self.device), y.to(self.device)
+    def _stream(self, reader: Reader) -> Stream:
+        return Stream.of_reader(reader.using(self._splitter.validation), self.device)
 
     @property
     def _calibrated(self) -> NNGP:

@@ -77,7 +77,8 @@ SCHEMAS = {
     "stored vectors": Schema("embedding centre vectors spread"),
     "embedding": Schema("origin basis gains angular"),
     # The NNGP.
-    "nngp": Schema("settings scalers inputs solution calibration", added=_absent("hashes extent")),
+    "nngp": Schema("settings scalers inputs solution calibration", added=_absent("hashes extent inducing")),
+    "inducing": Schema("basis explained rows"),
     "settings": Schema("depth activation weight_variance bias_variance ntk table fingerprint kernel options"),
     "convolutions": Schema("image_shape kernel_size stride padding pool_size pooling"),
     "scalers": Schema(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,19 @@ from gapa_lightning.methods.nngp.table import Function, Table, angle
 # The arguments broadcast against one another.
 Expectation = Callable[[Tensor, Tensor, Tensor], Tensor]
 
-FUNCTIONS: dict[str, Function] = {"relu": torch.relu, "erf": torch.erf, "tanh": torch.tanh, "gelu": F.gelu}
+
+def sine(z: Tensor) -> Tensor:
+    """With this phase, one hidden layer has the RBF kernel."""
+    return z.sin() + z.cos()
+
+
+FUNCTIONS: dict[str, Function] = {
+    "relu": torch.relu,
+    "erf": torch.erf,
+    "tanh": torch.tanh,
+    "gelu": F.gelu,
+    "sine": sine,
+}
 
 
 @dataclass(frozen=True)
@@ -28,9 +41,25 @@ class Activation:
     slopes: Expectation
 
 
+class _ArcCosine(torch.autograd.Function):
+    """`sin θ + (π - θ) cos θ` from `cos θ`. Its derivative is just `π - θ`, finite also at θ = 0."""
+
+    @staticmethod
+    def forward(ctx: Any, cosine: Tensor) -> Tensor:
+        supplement = cosine.neg().acos_()
+        ctx.save_for_backward(cosine, supplement)
+        values = torch.addcmul(cosine.new_ones(()), cosine, cosine, value=-1).sqrt_()
+        return values.addcmul_(supplement, cosine)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        cosine, supplement = ctx.saved_tensors
+        # For a second derivative the angle has to be in the graph.
+        return gradient * (angle(-cosine) if torch.is_grad_enabled() else supplement)
+
+
 def relu_values(std1: Tensor, std2: Tensor, correlation: Tensor) -> Tensor:
-    theta = angle(correlation)
-    return torch.addcmul(theta.sin(), math.pi - theta, correlation) * (std1 / (2 * math.pi)) * std2
+    return _ArcCosine.apply(correlation) * (std1 / (2 * math.pi)) * std2
 
 
 def relu_slopes(std1: Tensor, std2: Tensor, correlation: Tensor) -> Tensor:
@@ -47,7 +76,16 @@ def erf_slopes(std1: Tensor, std2: Tensor, correlation: Tensor) -> Tensor:
     return (1 + 2 * std1.square() + 2 * std2.square() + 4 * determinant).rsqrt() * (4 / math.pi)
 
 
-CLOSED_FORMS = {"relu": (relu_values, relu_slopes), "erf": (erf_values, erf_slopes)}
+def sine_values(std1: Tensor, std2: Tensor, correlation: Tensor) -> Tensor:
+    """`E[cos(u - v)]`, which is that of the slopes too."""
+    return ((correlation - 1) * std1 * std2 - (std1 - std2).square() / 2).exp()
+
+
+CLOSED_FORMS = {
+    "relu": (relu_values, relu_slopes),
+    "erf": (erf_values, erf_slopes),
+    "sine": (sine_values, sine_values),
+}
 
 
 def find_activation(activation: str | Function, table: bool) -> Activation:

@@ -34,7 +34,7 @@ class ConvNNGPKernel(NetworkKernel, name="convolutional"):
         pool_size: After the first activation, average over squares of this side, as `AvgPool2d` does. It
             multiplies that layer's cost by the square's area. By default 1 if `kernel_size` is given.
         pooling: Average over all positions before the linear layer. It squares the positions' cost.
-        activation: "relu", "erf", "tanh", "gelu", or in Python any elementwise function of a tensor.
+        activation: "relu", "erf", "tanh", "gelu", "sine", or in Python any function of each value.
         weight_variance: σ_w². The network's weights are N(0, σ_w² / inputs).
         bias_variance: σ_b². Its biases are N(0, σ_b²).
         ntk: Use the neural tangent kernel, which describes the network after training by gradient descent.

@@ -166,7 +166,7 @@ class ConvNetwork(Network):
             if _span(sweep, pooling) > 1:
                 first, second = _pairs(sweep, pooling, covariance.device)
                 std1, std2 = std1.index_select(axis, first), std2.index_select(axis, second)
-        return std1, std2, (covariance * std1.reciprocal() * std2.reciprocal()).clamp(-1, 1)
+        return std1, std2, (covariance * std1.reciprocal() * std2.reciprocal()).clamp_(-1, 1)
 
     def _mixed(self, values: Tensor, layer: int, pooling: bool) -> Tensor:
         """The mean over each window of the layer after `layer`. The output sees every position."""

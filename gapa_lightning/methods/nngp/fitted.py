@@ -10,6 +10,7 @@ from torch import Tensor
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.nngp.base_kernel import KERNELS, NetworkKernel
+from gapa_lightning.methods.nngp.inducing import Inducing
 from gapa_lightning.methods.nngp.network import Network
 from gapa_lightning.methods.nngp.posterior import Solution
 from gapa_lightning.methods.nngp.scaling import Scalers
@@ -77,7 +78,10 @@ def _fingerprint(function: Function) -> list[float]:
 
 
 class Fitted(Record, schema="nngp"):
-    """`inputs` are the training rows as they were given. `hashes` and `extent` are as in `Method`."""
+    """`inputs` are the training rows as they were given or, with `inducing`, the inducing points.
+
+    `hashes` and `extent` are as in `Method`.
+    """
 
     settings: Settings
     scalers: Scalers
@@ -86,6 +90,19 @@ class Fitted(Record, schema="nngp"):
     calibration: Calibration | None = None
     hashes: Tensor | None = None
     extent: Tensor | None = None
+    inducing: Inducing | None = None
+
+    @property
+    def rows(self) -> int:
+        """The training rows that were used."""
+        return len(self.inputs) if self.inducing is None else self.inducing.rows
+
+    @property
+    def disclosure(self) -> str:
+        """What a file of it gives away."""
+        if self.inducing is None:
+            return f"The file holds its {self.rows:,} training rows, so share it as you would the data."
+        return "The file holds averages of training rows, and no single one."
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if isinstance(old := state["calibration"], PickledCalibration):

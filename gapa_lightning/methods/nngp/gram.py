@@ -142,7 +142,8 @@ class ConvGram(Gram):
         network, matrix = self.network, first.x.new_zeros(len(first), len(second))
         height, width = self._tile_shape(matrix)
         for block in cuts(len(first), height * TILES_IN_BLOCK):
-            rows = [(down, network.patches(first.x[down])) for down in cuts(block.stop, height, block.start)]
+            downs = cuts(block.stop, height, start=block.start)
+            rows = [(down, network.patches(first.x[down])) for down in downs]
             needed = _columns_needed(matrix, block, lower)
             for across in cuts(needed, width):
                 column_patches = network.patches(second.x[across])
@@ -152,6 +153,7 @@ class ConvGram(Gram):
                         diagonals = _diagonals(first, second, down, across)
                         matrix[down, across] = network.covariance(products, *diagonals)
                 advance(matrix[block, across].numel())
+            # What lies above the diagonal is skipped, and counts as done.
             advance(matrix[block, needed:].numel())
         return matrix
 
@@ -186,7 +188,8 @@ def _empty(rows: int, columns: int, like: Tensor) -> Tensor:
         return like.new_empty(rows, columns)
     # Unlike torch, numpy asks Linux for huge pages, which are much quicker to fill and to walk.
     flat = torch.from_numpy(np.empty(rows * columns + LINE))
-    return flat[-flat.data_ptr() // flat.itemsize % LINE :][: rows * columns].view(rows, columns)
+    to_next_cache_line = -flat.data_ptr() // flat.itemsize % LINE
+    return flat[to_next_cache_line:][: rows * columns].view(rows, columns)
 
 
 def _mean_squares(x: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ class NNGPKernel(NetworkKernel, name="dense"):
 
     Args:
         depth: Number of hidden layers. With 0 the kernel is linear.
-        activation: "relu", "erf", "tanh", "gelu", or in Python any elementwise function of a tensor.
+        activation: "relu", "erf", "tanh", "gelu", "sine", or in Python any function of each value.
         weight_variance: σ_w². The network's weights are N(0, σ_w² / inputs).
         bias_variance: σ_b². Its biases are N(0, σ_b²).
         ntk: Use the neural tangent kernel, which describes the network after training by gradient descent.

@@ -1,24 +1,20 @@
-"""The NNGP as the pipeline sees it, and the user's labelled rows as the pipeline takes them."""
+"""The NNGP as the pipeline sees it, and labelled rows as the pipeline takes them."""
 
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gapa_lightning.core.fitted import Calibration, Measurement
 from gapa_lightning.core.predicting import predict
 from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.rows import Inputs, Rows
-from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.method import Measured, Method
 from gapa_lightning.methods.nngp.predictor import LEAST_VARIANCE, Predictor
-from gapa_lightning.methods.nngp.scaling import Pair, Scalers
-from gapa_lightning.methods.pipeline import read_alone
+from gapa_lightning.methods.nngp.scaling import Scalers
 from gapa_lightning.methods.tally import Tally
-from gapa_lightning.observe.tracing.call import BoundCall
 
 # So that hashing never holds a second copy of all the inputs.
 ROWS_AT_ONCE = 1024
@@ -28,8 +24,10 @@ class NNGPMethod(Method):
     """Each rank brings rows of its own or, with `same_rows`, they all bring the same."""
 
     def __init__(self, predictor: Predictor, ranks: Ranks, progress: bool, same_rows: bool = False) -> None:
-        self.predictor, self.ranks, self.progress, self.same_rows = predictor, ranks, progress, same_rows
+        self.predictor, self.progress, self.same_rows = predictor, progress, same_rows
         fitted = predictor.fitted
+        # With inducing points each rank holds the whole GP.
+        self.ranks = ranks if fitted.inducing is None else Ranks()
         self.layout, self.device = fitted.scalers.layout, fitted.inputs.device
         self.hashes, self.extent = fitted.hashes, fitted.extent
         noise = max(fitted.solution.noise_variance, LEAST_VARIANCE)
@@ -49,6 +47,9 @@ class NNGPMethod(Method):
             return prediction
         # A class's score keeps the GP's own variance, since it is no logit.
         return replace(prediction, variance=plain.variance, epistemic=plain.epistemic)
+
+    def serve(self) -> bool:
+        return self.predictor.serve(self.ranks, self.progress)
 
     def _plain(self, inputs: Inputs) -> Prediction:
         (x,) = inputs.args
@@ -76,28 +77,3 @@ def tallied(
 def as_rows(x: Tensor, y: Tensor) -> list[Rows]:
     """One batch, since the GP cuts its work up itself, and its ranks must make equally many calls."""
     return [Rows(Inputs((x,)), y, place=torch.arange(len(x)))]
-
-
-def read_pair(data: Any, network: BoundCall | None = None) -> tuple[Any, Any]:
-    """`(x, y)` as it is, or all the rows of a loader. `network` brings any hooks that change batches."""
-    is_pair = isinstance(data, tuple | list) and len(data) == 2
-    if is_pair and all(isinstance(part, Tensor | np.ndarray) for part in data):
-        return data[0], data[1]
-    reader = read_alone(network or BoundCall(_OneInput()), "regression", data)
-    return in_order([(rows.place, *rows.inputs.tensors(), rows.target) for rows in reader], reader.name)
-
-
-def in_order(batches: list[tuple[Tensor, ...]], name: str) -> Pair:
-    """The inputs and targets of batches `(place, x, y)`, in the data's own order."""
-    if not batches:
-        raise GAPAError(f"The {name} loader yields no batches. Give it data.")
-    places, x, y = (torch.cat(parts) for parts in zip(*batches, strict=True))
-    order = places.argsort()
-    return x[order], y[order]
-
-
-class _OneInput(nn.Module):
-    """Batches are split to suit a model's `forward`, and a GP is no module."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x

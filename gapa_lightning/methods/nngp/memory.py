@@ -14,6 +14,8 @@ from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.nngp.costs import needed_bytes
 
 GIB = 2**30
+# The square matrices that a fit with inducing points holds at once, with the eigensolver's.
+INDUCING_MATRICES = 6
 # The limit, the usage and the name of the reclaimable part of the usage, in cgroup versions 2 and 1.
 CGROUPS = (
     ("memory.max", "memory.current", "inactive_file"),
@@ -72,7 +74,16 @@ def check_memory(rows: int, features: int, ranks: int, free: float, *, about: st
     each = f" on each of {ranks} ranks" if ranks > 1 else ""
     raise GAPAError(
         f"An exact GP on {about}{rows:,} rows needs {needed / GIB:,.1f} GiB{each}, and {free / GIB:,.1f} GiB "
-        f"is free, enough for about {round(fitting, -2):,} rows. Fit on fewer (a Trainer takes a share with "
-        "limit_train_batches), spread the matrix over more GPUs or machines with the Trainer's devices and "
-        "num_nodes, or use GAPA, whose memory does not grow with the rows."
+        f"is free, enough for about {round(fitting, -2):,} rows. Pass inducing_points=1000, which uses all "
+        "rows in little memory. Fit on fewer (a Trainer takes a share with limit_train_batches), or spread "
+        "the matrix over more GPUs or machines with the Trainer's devices and num_nodes, to stay exact."
     )
+
+
+def check_inducing_memory(points: int, free: float) -> None:
+    if (needed := 8 * INDUCING_MATRICES * points**2) > free:
+        most = round(math.sqrt(free / 8 / INDUCING_MATRICES), -2)
+        raise GAPAError(
+            f"{points:,} inducing points need {needed / GIB:,.1f} GiB, and {free / GIB:,.1f} GiB is free. "
+            f"Lower inducing_points to under {most:,.0f}."
+        )

@@ -55,16 +55,16 @@ class Network:
         """The kernel from `x·x′ / d`, against which both diagonals broadcast."""
         covariance = tangent = self._linear(products)
         same = None
-        for std1, std2 in zip(first.stds[:-1], second.stds[:-1], strict=True):
-            correlation = (covariance / (std1 * std2)).clamp(-1, 1)
-            if same is None:
+        for layer, (std1, std2) in enumerate(zip(first.stds[:-1], second.stds[:-1], strict=True)):
+            correlation = (covariance / (std1 * std2)).clamp_(-1, 1)
+            if layer == 0 and correlation.numel() and correlation.max() > 1 - SAME:
                 same = (correlation > 1 - SAME) & ((std1 - std2).abs() <= SAME * std1)
             covariance, tangent = self._layer(std1, std2, correlation, tangent)
         # A deep network, and the NTK's square root, would magnify the rounding between a row and itself.
         return tangent if same is None else torch.where(same, (first.value + second.value) / 2, tangent)
 
     def _linear(self, products: Tensor) -> Tensor:
-        return products * self.weight_variance + self.bias_variance
+        return (products * self.weight_variance).add_(self.bias_variance)
 
     def _layer(
         self,

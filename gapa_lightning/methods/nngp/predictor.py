@@ -71,8 +71,12 @@ class Predictor:
 
     def for_same_rows(self, inputs: Tensor, ranks: Ranks, progress: bool) -> Prediction:
         """For scaled inputs that every rank has."""
-        scalers, solution, factor = self.fitted.scalers, self.fitted.solution, self._factor(ranks, progress)
-        mean, epistemic = posterior_moments(self.gram, factor, solution.weights, inputs, progress)
+        scalers, solution, inducing = self.fitted.scalers, self.fitted.solution, self.fitted.inducing
+        if inducing is None:
+            factor = self._factor(ranks, progress)
+            mean, epistemic = posterior_moments(self.gram, factor, solution.weights, inputs, progress)
+        else:
+            mean, epistemic = inducing.moments(self.gram, solution.weights, inputs, progress)
         kind = scalers.layout.task.prediction_type
         variance = (epistemic + solution.noise_variance).clamp_min(LEAST_VARIANCE)
         return kind(scalers.mean(mean), scalers.variance(variance), scalers.variance(epistemic))

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -39,19 +40,25 @@ def announce(kernel: NetworkKernel, x: Tensor, ranks: int) -> None:
     cost = kernel.network().cost
     if cost == 1 and len(x) < MANY_ROWS:
         return
-    gram = kernel.gram(x[: min(TRIAL_ROWS, max(2, int((TRIAL_WORK / cost) ** 0.5)))])
+    # The values do not matter to the time, and unscaled ones might overflow.
+    trial = torch.rand(_trial_rows(cost, x), x.shape[1:].numel(), generator=torch.Generator()).double()
+    gram = kernel.gram(trial.to(x.device))
     entry = _seconds(lambda: gram(gram.rows, gram.rows)) / len(gram.rows) ** 2
-    square = x.new_ones(TRIAL_ROWS, TRIAL_ROWS)
+    square = gram.rows.x.new_ones(TRIAL_ROWS, TRIAL_ROWS)
     flop = _seconds(lambda: square @ square) / (2 * TRIAL_ROWS**3)
     fit = max(work.entries * entry + work.flops * flop for work in work_of_ranks(len(x), 0, ranks))
     thousand = 1000 * len(x) * (entry + len(x) * flop) / ranks
-    memory = needed_bytes(len(x), x.shape[1], ranks) / GIB
+    memory = needed_bytes(len(x), trial.shape[1], ranks) / GIB
     tqdm.write(
         f"NNGP: {len(x):,} rows need about {memory:.2f} GiB{' on each rank' * (ranks > 1)} and "
         f"{tqdm.format_interval(max(fit, 1))} to fit, then {tqdm.format_interval(max(thousand, 1))} for each "
         "1,000 validation or new rows.",
         file=sys.stderr,
     )
+
+
+def _trial_rows(cost: int, x: Tensor) -> int:
+    return min(len(x), TRIAL_ROWS, max(2, int((TRIAL_WORK / cost) ** 0.5)))
 
 
 def _seconds(work: Callable[[], Tensor]) -> float:

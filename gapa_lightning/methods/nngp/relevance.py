@@ -16,10 +16,18 @@ from gapa_lightning.methods.nngp.network import Network
 SPREAD, DEGREES = 0.4, 1.5
 # Of each logarithm. With the floor on the noise, a share of the prior variance, the matrix stays sound.
 BOUND, NOISE_FLOOR = 12.0, 1e-9
+# A kernel whose values differ by less than this share is refused, with the second number as its loss.
+LEAST_CONTRAST, HIGHEST_LOSS = 1e-8, 1e12
 STEPS, LATER_STEPS = 60, 15
 # The search ends when a step gains less than this, in nats.
 GAIN = 0.01
 STRIP = 128
+# The sine's first inverse lengthscales, in standardised inputs. A thousand rows resolve no finer one.
+FREQUENCIES = [2 ** (step / 2) for step in range(2, 15)]
+# Where one column is tried at those, the others have at most this one.
+SMOOTH = 0.2
+# A pattern must be likelier than noise by this many nats.
+EVIDENCE = 3
 # The columns that are named, and the least share of the largest weight that they have.
 SHOWN, SLIGHT = 10, 0.1
 
@@ -63,6 +71,37 @@ def fit_relevance(
     return best
 
 
+def find_pattern(network: Network, x: Tensor, residuals: Tensor, weights: Tensor) -> Tensor | None:
+    """The columns' weights under which a layer of sines explains much of `residuals`, if there are any.
+
+    The likelihood is flat where the lengthscale is too long, so a descent would not find them. Each
+    frequency is tried for all columns, in the proportions of `weights`, and for the likeliest one alone.
+    """
+    residuals, shares = residuals / residuals.square().mean().sqrt(), weights / weights.max()
+    tried = [frequency * shares for frequency in FREQUENCIES]
+    if x.shape[1] > 1:
+        # Along the column that has a pattern, neighbours' residuals differ least.
+        roughness = torch.stack([residuals[order].diff(dim=0).square().sum() for order in x.argsort(0).T])
+        alone = roughness == roughness.min()
+        tried += [(SMOOTH * shares).masked_fill(alone, frequency) for frequency in FREQUENCIES]
+    tried = [frequencies * math.sqrt(x.shape[1]) for frequencies in tried]
+    losses = [_loss_with_gradient(network, _sine_at(w, 0.25), x, residuals, None) for w in tried]
+    as_noise = residuals.numel() / 2
+    return tried[losses.index(min(losses))] if min(losses) < as_noise - EVIDENCE else None
+
+
+def fit_sine(
+    network: Network, x: Tensor, y: Tensor, noise: float | None, weights: Tensor, first_noise: float
+) -> Relevance:
+    return _descend(network, _sine_at(weights, first_noise), x, y, noise, STEPS)
+
+
+def _sine_at(weights: Tensor, noise: float) -> Relevance:
+    level = weights.log().median()
+    variances = weights.new_tensor([1.0, 0.1, noise])
+    return Relevance(1, torch.cat([weights.log() - level, level[None], variances.log()]))
+
+
 def _descend(
     network: Network, start: Relevance, x: Tensor, y: Tensor, noise: float | None, steps: int
 ) -> Relevance:
@@ -79,7 +118,8 @@ def _descend(
             loss = _loss_with_gradient(network, Relevance(start.depth, logs), x, y, noise)
             if loss < best.loss:
                 best = Relevance(start.depth, logs.detach().clone(), loss)
-            return loss
+            # The line search turns an infinite loss into a step of NaN.
+            return min(loss, HIGHEST_LOSS)
 
         optimiser.step(closure)
     return best
@@ -88,7 +128,7 @@ def _descend(
 def _loss_with_gradient(
     network: Network, point: Relevance, x: Tensor, y: Tensor, noise: float | None
 ) -> float:
-    """The gradient is left in `point.logs.grad`."""
+    """Where `point.logs` requires a gradient, that is left in its `grad`."""
     weights, weight, bias, chosen = point.values()
     network = dataclasses.replace(network, depth=point.depth, weight_variance=weight, bias_variance=bias)
     x = x * weights
@@ -102,23 +142,26 @@ def _loss_with_gradient(
         )
         for rows in parts
     ]
+    penalty = (DEGREES + 1) / 2 * (point.logs[:-4] / SPREAD).square().div(DEGREES).log1p().sum()
     with torch.no_grad():
         matrix = x.new_zeros(len(x), len(x))
         for rows, strip in zip(parts, strips, strict=True):
             matrix[rows, : rows.stop] = strip
         matrix.diagonal().copy_(diagonal)
         factor, failed = torch.linalg.cholesky_ex(matrix)
-        if failed:
+        # Targets that look like noise would draw the kernel to a constant, which the fit refuses.
+        if failed or strips[0].min() > (1 - LEAST_CONTRAST) * strips[0].max():
             return math.inf
         solved = torch.cholesky_solve(y, factor)
-        loss = (y * solved).sum() / 2 + y.shape[1] * factor.diagonal().log().sum()
+        loss = float((y * solved).sum() / 2 + y.shape[1] * factor.diagonal().log().sum() + penalty)
+        if not point.logs.requires_grad:
+            return loss
         # Twice the loss's derivative by the matrix, since each entry below the diagonal stands for two.
         slopes = torch.addmm(torch.cholesky_inverse(factor), solved, solved.T, beta=y.shape[1], alpha=-1)
         below = slopes.tril(-1)
-    penalty = (DEGREES + 1) / 2 * (point.logs[:-4] / SPREAD).square().div(DEGREES).log1p().sum()
     gradients = [below[rows, : rows.stop] for rows in parts]
     torch.autograd.backward([*strips, diagonal, penalty], [*gradients, slopes.diagonal() / 2, None])
-    return float(loss + penalty.detach())
+    return loss
 
 
 def describe(relevance: Tensor, names: Sequence[str] | None) -> str:

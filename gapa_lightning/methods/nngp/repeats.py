@@ -4,9 +4,12 @@ Rows with near inputs and different targets are no copies: they are the best evi
 """
 
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+
+from gapa_lightning.methods.nngp.cuts import cuts
 
 # Inputs are near within this share of the rows' usual spacing, and the same within `SAME` of their spread.
 NEAR, SAME = 0.25, 1e-5
@@ -17,13 +20,14 @@ FEWEST_COPIES = 5
 # Once the noise is known, the targets of copies agree to this share of its deviation.
 OF_NOISE = 0.1
 ROWS_AT_ONCE, SPREAD_ROWS = 256, 500
+# Rows are compared within cells of at most this many. Each tree of cells cuts at its own share of the rows.
+CELL_ROWS, CUTS = 2048, (0.5, 0.41, 0.62)
 
 
-def identify(rows: list[tuple[Tensor, Tensor]], weights: Tensor | None, noise: float) -> Tensor:
+def identify(rows: list[tuple[Tensor, Tensor]], noise: float) -> Tensor:
     """`originals` for the training rows and then for any validation rows, which never judge the former."""
 
     def of(x: Tensor, y: Tensor) -> Tensor:
-        x = x if weights is None else x * weights
         return originals(x, y.nan_to_num(math.inf), y.new_tensor(OF_NOISE * math.sqrt(noise)), sure=True)
 
     training = of(*rows[0])
@@ -69,14 +73,34 @@ def _spread(x: Tensor) -> tuple[float, float]:
 
 def _neighbours(x: Tensor, y: Tensor, radius: float, tolerance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Each row's first neighbour, whether it has others that all agree with it, and whether it has any."""
-    parts, squares = [], x.square().sum(1)
-    for rows in torch.arange(len(x), device=x.device).split(ROWS_AT_ONCE):
-        near = torch.addmm(squares, x[rows], x.T, alpha=-2) <= (radius**2 - squares[rows])[:, None]
-        row, other = near.nonzero().T
-        differs = ((y[rows[row]] - y[other]).abs() > tolerance).any(1)
-        none = torch.zeros_like(rows)
-        accompanied = none.index_add(0, row, torch.ones_like(row)) > 1
-        agreed = accompanied & (none.index_add(0, row, differs.long()) == 0)
-        parts.append((rows.scatter_reduce(0, row, other, "amin"), agreed, accompanied))
-    first, agreed, accompanied = (torch.cat(part) for part in zip(*parts, strict=True))
-    return first, agreed, accompanied
+    own = torch.arange(len(x), device=x.device)
+    first, others, differing = own.clone(), torch.zeros_like(own), torch.zeros_like(own)
+    for cell in _cells(x):
+        members = x[cell]
+        squares = members.square().sum(1)
+        for rows in cuts(len(cell), ROWS_AT_ONCE):
+            gaps = torch.addmm(squares, members[rows], members.T, alpha=-2)
+            down, across = (gaps <= (radius**2 - squares[rows])[:, None]).nonzero().T
+            row, other = cell[rows][down], cell[across]
+            first.scatter_reduce_(0, row, other, "amin")
+            others.index_add_(0, row, (row != other).long())
+            differing.index_add_(0, row, ((y[row] - y[other]).abs() > tolerance).any(1).long())
+    return first, (others > 0) & (differing == 0), others > 0
+
+
+def _cells(x: Tensor) -> Iterator[Tensor]:
+    """Groups of rows that lie together, so that the time of comparing them grows with the rows, not faster.
+
+    The rows are halved again and again along random directions. Near rows that one such tree happens to part
+    meet in another, which cuts elsewhere.
+    """
+    generator = torch.Generator().manual_seed(0)
+    for share in CUTS if len(x) > CELL_ROWS else CUTS[:1]:
+        pending = [torch.arange(len(x), device=x.device)]
+        while pending:
+            if len(cell := pending.pop()) <= CELL_ROWS:
+                yield cell
+                continue
+            direction = torch.randn(x.shape[1], generator=generator).to(x)
+            ordered = cell[(x[cell] @ direction).argsort(stable=True)]
+            pending += ordered.tensor_split([int(share * len(cell))])

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gapa_lightning.core.layout import OutputLayout
+from gapa_lightning.core.rows import LOADER_STRIDE
 from gapa_lightning.core.targets import aligned, class_labels
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.records import Record
@@ -32,12 +33,13 @@ class Scalers(Record, schema="scalers"):
     input_weights: Tensor | None = None
 
     @classmethod
-    def measure(cls, x: Tensor, y: Tensor, mode: Mode) -> "Scalers":
+    def measure(cls, x: Tensor, y: Tensor, mode: Mode, labels: Tensor | None = None) -> "Scalers":
+        """Where the rows are a sample, `labels` has the classes of all rows."""
         inputs = _moments(x.reshape(len(x), -1), mode == "columns")
         if y.is_floating_point():
             targets = _moments(y.reshape(len(y), -1), mode != "none")
             return cls(mode == "rows", *inputs, *targets, list(y.shape[1:]), None)
-        lowest, highest = int(y.min()), int(y.max())
+        lowest, highest = map(int, (y if labels is None else labels).long().aminmax())
         if y.numel() != len(y) or lowest < 0 or not 0 < highest < len(y) or lowest == highest:
             raise GAPAError(
                 f"Integer targets mean classes, but these have shape {tuple(y.shape)} and run from {lowest} "
@@ -45,6 +47,11 @@ class Scalers(Record, schema="scalers"):
                 "targets to floats for regression."
             )
         return cls(mode == "rows", *inputs, *_moments(y.new_zeros(1, highest + 1), False), [], highest + 1)
+
+    @property
+    def mode(self) -> Mode:
+        by_column = self.input_mean.any() or (self.input_scale != 1).any()
+        return "rows" if self.by_row else "columns" if by_column else "none"
 
     @property
     def layout(self) -> OutputLayout:
@@ -104,8 +111,8 @@ def _moments(columns: Tensor, measured: bool) -> tuple[Tensor, Tensor]:
     return mean, std.where((columns != columns[0]).any(0), 1)
 
 
-def finite_rows(values: Any, what: str, gaps: bool = False) -> Tensor:
-    """A tensor or array with a row for each example. With `gaps` it may hold NaN."""
+def finite_rows(values: Any, what: str, gaps: bool = False, place: Tensor | None = None) -> Tensor:
+    """A tensor or array with a row for each example, at its `place` in the data. `gaps` allows NaN."""
     try:
         values = values if torch.is_tensor(values) else torch.from_numpy(np.require(values, None, ["C", "W"]))
     except (TypeError, ValueError) as error:
@@ -114,6 +121,7 @@ def finite_rows(values: Any, what: str, gaps: bool = False) -> Tensor:
         raise GAPAError(f"The {what} are a single number. Pass an array with a row for each example.")
     if not (finite := ~values.isinf() if gaps else values.isfinite()).all():
         row = int((~finite).reshape(len(values), -1).any(1).nonzero()[0])
+        row = row if place is None else int(place[row]) % LOADER_STRIDE
         raise GAPAError(
             f"The {what} hold {'' if gaps else 'NaN or '}infinity in row {row}, counting from 0. "
             "Remove or fill those values."
@@ -121,18 +129,29 @@ def finite_rows(values: Any, what: str, gaps: bool = False) -> Tensor:
     return values.detach()
 
 
-def finite_pair(x: Any, y: Any, what: str, fewest: int) -> Pair:
-    """NaN marks a missing target. Rows with no target at all are left out."""
-    x, y = finite_rows(x, f"{what} inputs"), finite_rows(y, f"{what} targets", gaps=True)
+def labelled(x: Any, y: Any, what: str, place: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    """The inputs, targets and places of the rows that have a target. NaN marks a missing one."""
+    x, y = finite_rows(x, f"{what} inputs", False, place), finite_rows(y, f"{what} targets", True, place)
     if len(x) != len(y):
         raise GAPAError(f"There are {len(x)} {what} inputs but {len(y)} targets. Give one for each row.")
+    y, place = y.to(x.device), torch.arange(len(x)) if place is None else place
     if (gaps := y.isnan().reshape(len(y), y.shape[1:].numel())).any():
-        x, y = x[~gaps.all(1).to(x.device)], y[~gaps.all(1)]
+        kept = ~gaps.all(1)
+        x, y, place = x[kept], y[kept], place[kept.cpu()]
     if what == "training" and y.isnan().any():
         raise GAPAError(
             "Some training rows have NaN for only some of their targets, and the outputs of an NNGP share "
             "one kernel matrix. Fit a GP for each output, or leave those rows out."
         )
-    if len(x) < fewest:
-        raise GAPAError(f"There are {len(x)} {what} rows. Supply at least {fewest}.")
-    return x, y.to(x.device)
+    return x, y, place
+
+
+def finite_pair(x: Any, y: Any, what: str, fewest: int) -> Pair:
+    x, y, _ = labelled(x, y, what)
+    check_count(len(x), what, fewest)
+    return x, y
+
+
+def check_count(rows: int, what: str, fewest: int) -> None:
+    if rows < fewest:
+        raise GAPAError(f"There are {rows} {what} rows. Supply at least {fewest}.")

@@ -54,11 +54,12 @@ def _sample(x: Tensor, y: Tensor, rows: int) -> Pair:
 
 
 class Score(NamedTuple):
-    """At the best noise. `variance` is what the GP would give a training row that it had not seen."""
+    """At the best noise. `variance` and `residuals` are the GP's for training rows that it had not seen."""
 
     loss: float
     noise: float
     variance: float
+    residuals: Tensor
 
 
 def score_of(kernel: NetworkKernel, values: dict[str, float], problem: Problem) -> Score:
@@ -67,7 +68,7 @@ def score_of(kernel: NetworkKernel, values: dict[str, float], problem: Problem) 
     gram = kernel.gram(x, **values)
     check_contrast(gram)
     eigenvalues, vectors = torch.linalg.eigh(gram(gram.rows, gram.rows, lower=True))
-    noises = _noise_levels(float(gram.rows.diagonal.value.mean()), y, problem.noise)
+    noises = noise_levels(float(gram.rows.diagonal.value.mean()), y, problem.noise)
     spectra, rotated = eigenvalues.clamp_min(0) + noises[:, None], vectors.T @ y
     if problem.validation is None:
         losses = (rotated.square().mean(1) / spectra + spectra.log()).mean(1)
@@ -80,11 +81,13 @@ def score_of(kernel: NetworkKernel, values: dict[str, float], problem: Problem) 
         # Class probabilities get their own calibration, so only the scores' error matters.
         losses = (errors if problem.classes else errors / variances + variances.log()).mean(1)
     best = losses.nan_to_num(math.inf).argmin()
-    variance = (vectors.square() @ spectra[best].reciprocal()).reciprocal().median()
-    return Score(float(losses[best]), float(noises[best]), float(variance))
+    left_out = (vectors.square() @ spectra[best].reciprocal()).reciprocal()
+    residuals = left_out[:, None] * (vectors @ (rotated / spectra[best, :, None]))
+    return Score(float(losses[best]), float(noises[best]), float(left_out.median()), residuals)
 
 
-def _noise_levels(prior: float, y: Tensor, given: float | None) -> Tensor:
+def noise_levels(prior: float, y: Tensor, given: float | None) -> Tensor:
+    """The noise variances to try, from rounding error up to all of the targets' size."""
     lowest = max(FIRST_NOISE * prior, 1e-300)
     if given is not None:
         return y.new_tensor([max(given, lowest)])

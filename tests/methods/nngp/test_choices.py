@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import gapa_lightning as gl
+from gapa_lightning.methods.nngp import repeats
 from gapa_lightning.methods.nngp.activations import find_activation
 from gapa_lightning.methods.nngp.network import Network
 from gapa_lightning.methods.nngp.relevance import Relevance, _loss_with_gradient, describe
@@ -91,3 +92,33 @@ def test_validation_rows_that_repeat_training_rows_are_left_out(jitter, caplog):
     with caplog.at_level("INFO"):
         fit(x, y, (torch.cat([x_val, x[:30] + jitter * torch.randn(30, 3)]), torch.cat([y_val, y[:30]])))
     assert re.search("4[01] new rows out of 70", caplog.text)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(100, 1), (150, 1), (200, 3)])
+def test_a_wiggly_function_is_not_taken_for_noise(rows, columns):
+    def wiggly(x):
+        return x, x[:, 0].sin() + (2.3 * x[:, 0]).cos() + 0.05 * torch.randn(len(x))
+
+    x, new = 60 * torch.rand(rows, columns) - 30, 60 * torch.rand(500, columns) - 30
+    x[:, 0] = torch.linspace(-30, 30, rows)
+    fit(*wiggly(x)).save("gp.pt")
+    error, coverage = scores(gl.NNGP.load("gp.pt"), *wiggly(new))
+    assert error < 0.075 and coverage > 0.85
+
+
+def test_a_layer_of_sines_is_the_rbf_kernel_and_agrees_with_its_table():
+    x, options = torch.randn(9, 2).double(), {"depth": 1, "activation": "sine", "weight_variance": 1.0}
+    rbf = (-torch.cdist(x, x).square() / 4).exp()
+    torch.testing.assert_close(gl.NNGPKernel(bias_variance=0, **options)(x).to_dense(), rbf)
+    closed, tabulated = (gl.NNGPKernel(ntk=True, table=table, **options)(x) for table in (False, True))
+    torch.testing.assert_close(closed.to_dense(), tabulated.to_dense())
+
+
+@pytest.mark.parametrize("columns", [1, 20])
+def test_copies_are_found_without_comparing_all_pairs(columns, monkeypatch):
+    monkeypatch.setattr(repeats, "CELL_ROWS", 64)
+    x, y = torch.randn(2000, columns).double(), torch.randn(2000, 1).double()
+    x = torch.linspace(0, 1, 2000)[:, None].double() if columns == 1 else x
+    x, y = torch.cat([x, x[:500] + 5e-6 * torch.randn(500, columns)]), torch.cat([y, y[:500]])
+    assert repeats.originals(x, y, y.new_tensor(1e-6)).tolist() == [*range(2000), *range(500)]
+    assert sum(len(cell) ** 2 for cell in repeats._cells(x)) < 3 * 64 * len(x)

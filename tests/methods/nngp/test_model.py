@@ -154,7 +154,7 @@ def test_a_zero_row_and_a_constant_column_give_finite_results(activation, scalin
     x, y = curve(30)
     x[0], x[:, 2] = 0, 0
     kernel = gl.NNGPKernel(depth=2, activation=activation, bias_variance=0)
-    assert gl.NNGP(kernel, scaling=scaling).fit(x, y, (x, y))(x).log_prob(y).isfinite().all()
+    assert gl.NNGP(kernel, scaling=scaling).fit(x[:15], y[:15], (x, y + 1))(x).log_prob(y).isfinite().all()
 
 
 def test_depth_1000_works_at_the_edge_of_chaos():
