@@ -29,6 +29,7 @@ from gapa_lightning.methods.gapa.loading import restore
 from gapa_lightning.methods.gapa.model import GAPA
 from gapa_lightning.methods.gapa.setup import FitSetup
 from gapa_lightning.methods.options import GAPAOptions, takes
+from gapa_lightning.methods.splits import check_other_data, check_splits
 from gapa_lightning.methods.study import user_code
 from gapa_lightning.modules import trainer_data as data
 from gapa_lightning.modules.backbone import BackboneModule
@@ -191,8 +192,17 @@ class GAPACallback(EitherCallback):
             call = setup.network.call
             val = setup.val if call.targets_from == "form" else setup.val.first(CHECKED_BATCHES)
             check_data(setup, val, MIN_VALIDATION_ROWS * val.is_whole)
-            if train is not None and (call.plain or call.targets_from == "form"):
-                check_data(setup, train.using(setup.splitter.training))
+            if not call.plain and call.targets_from != "form":
+                return
+            # These rows are found without running a step.
+            train, val = (
+                train and train.using(setup.splitter.training),
+                setup.val.using(setup.splitter.training),
+            )
+            if train is not None:
+                check_data(setup, train)
+            check_other_data(loaders, [source.loader for source in val.sources])
+            check_splits(setup.plan.layout, self._options.missing, val, train)
 
     def _study(self, trainer: Trainer, model: LightningModule, train: Reader | None = None) -> FitSetup:
         val = data.validation_reader(trainer, self._options.calibrate_on)

@@ -6,6 +6,7 @@ import torch
 import gapa_lightning as gl
 from tests.core.known import METHODS, Known, covered, fit_with, plain, rows
 from tests.core.test_class_rates import Classifier
+from tests.support import Regressor, loader, trainer
 
 TOO_FEW = "validation rows are also training rows, which leaves"
 
@@ -59,6 +60,24 @@ def test_a_repair_on_training_rows_is_refused_also_from_a_file(count, tmp_path):
     repaired = gl.load(tmp_path / "gapa.pt", model).recalibrate([rows(plain, 200)])
     with pytest.raises(gl.GAPAError, match=TOO_FEW):
         repaired.recalibrate([(x[-200:], y[-200:])])
+
+
+class Files(torch.utils.data.TensorDataset):
+    """A data set that GAPA does not read before training."""
+
+
+@pytest.mark.parametrize("case", ["repeated", "one data set", "far value"])
+def test_the_callback_stops_before_training_where_the_fault_can_be_seen(case):
+    x, y = rows(plain, 100)
+    data, message = {
+        "repeated": ([loader(*part) for part in split(*joined(*[(x, y)] * 5))], TOO_FEW),
+        "one data set": ([torch.utils.data.DataLoader(Files(x, y), 20)] * 2, "read one data set"),
+        "far value": ([loader(*rows(plain, 50)), loader(x, y.masked_fill(y > 1, 777))], "hold 777"),
+    }[case]
+    run = trainer(callbacks=[gl.GAPACallback()], enable_checkpointing=False)
+    with pytest.raises(gl.GAPAError, match=message):
+        run.fit(Regressor(), *data)
+    assert run.global_step == 0
 
 
 def levels(count):
