@@ -11,7 +11,7 @@ import pyarrow.csv
 import pyarrow.parquet
 from torch import Tensor
 
-from gapa_lightning.core.prediction import Prediction
+from gapa_lightning.core.prediction import ClassPrediction, Prediction
 from gapa_lightning.core.prediction.columns import Levels, class_column, number_columns
 from gapa_lightning.datamodules.tables.cells import as_text
 from gapa_lightning.datamodules.tables.datasets import OwnRows
@@ -72,7 +72,12 @@ class TableWriter:
 
 
 def prediction_table(
-    prediction: Prediction | Tensor, own: OwnRows | None, *, level: Levels, conformal: bool
+    prediction: Prediction | Tensor,
+    own: OwnRows | None,
+    *,
+    level: Levels,
+    conformal: bool,
+    risk: float | None,
 ) -> pa.Table:
     """The user's own columns, where the batch came from a table, and then ours."""
     classes = own.encoding.classes if own else None
@@ -83,6 +88,10 @@ def prediction_table(
         arrays = class_column(prediction.argmax(1), classes)
     else:
         arrays = number_columns({"mean": prediction}, targets)
+    if risk is not None:
+        if not isinstance(prediction, ClassPrediction):
+            raise GAPAError("risk is for a run that predicts classes with error bars. Leave it out.")
+        arrays |= number_columns({"accepted": prediction.accept(risk)})
     columns = {name: pa.array(v, pa.string() if v.dtype == object else None) for name, v in arrays.items()}
     if own is None:
         return pa.table(columns)

@@ -31,6 +31,7 @@ class PredictionWriter(EitherCallback):
         path: The `.csv` or `.parquet` file to write. By default `predictions.csv` in the log folder.
         level: The probability of the intervals and prediction sets, or a list of several.
         conformal: Size the intervals on the reserved validation rows, as the sets always are.
+        risk: For classes, add the column `accepted` from `prediction.accept(risk)`.
 
     Example:
         >>> import gapa_lightning as gl
@@ -48,11 +49,22 @@ class PredictionWriter(EitherCallback):
         "mean","std","lower","upper","novelty"
     """
 
-    def __init__(self, path: StrPath | None = None, *, level: Levels = 0.9, conformal: bool = False) -> None:
+    # A release's pickle has neither.
+    _risk: float | None = None
+    _file: TableWriter | None = None
+
+    def __init__(
+        self,
+        path: StrPath | None = None,
+        *,
+        level: Levels = 0.9,
+        conformal: bool = False,
+        risk: float | None = None,
+    ) -> None:
         listed_levels(level)
         check_format(path or "predictions.csv")
         self._path, self._level, self._conformal = path, level, conformal
-        self._file: TableWriter | None = None
+        self._risk = risk
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "predict":
@@ -86,7 +98,8 @@ class PredictionWriter(EitherCallback):
         if not (isinstance(outputs, Prediction) or is_plain):
             outputs = predicted_batch(trainer, pl_module, RawBatch(batch, dataloader_idx, batch_idx))
         own = batch[-1] if isinstance(batch, tuple | list) and isinstance(batch[-1], OwnRows) else None
-        self._exchange(trainer, prediction_table(outputs, own, level=self._level, conformal=self._conformal))
+        table = prediction_table(outputs, own, level=self._level, conformal=self._conformal, risk=self._risk)
+        self._exchange(trainer, table)
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         # A rank that had a batch fewer still has to take part in the others' last exchange.

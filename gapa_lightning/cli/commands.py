@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.cli import LightningCLI, SaveConfigCallback
+from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.utilities import rank_zero_info
 
 from gapa_lightning.callbacks import bands  # noqa: F401  (the parser knows a class by name once it is imported)
@@ -18,6 +18,7 @@ from gapa_lightning.callbacks.predictors import has_error_bars
 from gapa_lightning.callbacks.report import ReportWriter
 from gapa_lightning.callbacks.writer import PredictionWriter
 from gapa_lightning.cli.console import LOUD, StageBar, command, score_table
+from gapa_lightning.compat.config import AnyCheckpointCLI
 from gapa_lightning.compat.lightning import callbacks_of, subcommand_parser
 from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.errors import GAPAError
@@ -54,7 +55,7 @@ class SaveConfigOfFit(SaveConfigCallback):
             super().setup(trainer, pl_module, stage)
 
 
-class CLI(LightningCLI):
+class CLI(AnyCheckpointCLI):
     """`typed` is the command line as the user wrote it, from which the next commands are made."""
 
     def __init__(self, *args: Any, typed: Sequence[str] = (), **kwargs: Any) -> None:
@@ -76,6 +77,8 @@ class CLI(LightningCLI):
         text = "The probability of intervals and sets, or a list such as [0.5,0.9]."
         predict.add_argument("--level", type=float | list[float], default=0.9, help=text)
         predict.add_argument("--conformal", action="store_true", help="Write conformal intervals.")
+        text = "For classes, mark the rows that need no review, of which at most this share is wrong."
+        predict.add_argument("--risk", type=float | None, help=text)
         predict.set_defaults({"return_predictions": False})
         super().parse_arguments(parser, args)
         # It is for this command alone, and so stays out of the run's config.
@@ -86,7 +89,7 @@ class CLI(LightningCLI):
         if "://" in str(path):
             check_archive(path)
         elif path and path not in ("last", "hpc"):
-            read_torch_file(path)
+            self.checkpoint_arguments = read_torch_file(path).get("hyper_parameters", ())
         # Lightning goes on to replace these by the checkpoint's own.
         self._asked = self._model_options()
 
@@ -112,8 +115,8 @@ class CLI(LightningCLI):
         callbacks = list(given) if isinstance(given, list) else [given]
         kinds = set(map(type, callbacks))
         if self.subcommand == "predict" and (options["output"] or PredictionWriter not in kinds):
-            level, conformal = options["level"], options["conformal"]
-            callbacks.append(PredictionWriter(options["output"], level=level, conformal=conformal))
+            chosen = {name: options[name] for name in ("level", "conformal", "risk")}
+            callbacks.append(PredictionWriter(options["output"], **chosen))
         if self.subcommand == "test":
             by_default = has_error_bars(callbacks, self.model) and ReportWriter not in kinds
             callbacks += [ReportWriter(options["report"])] if options["report"] or by_default else []

@@ -7,12 +7,13 @@ import os
 import pkgutil
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 import yaml
 from lightning.pytorch import Trainer
+from lightning.pytorch.cli import LightningCLI
 
 from gapa_lightning.compat.twins import PACKAGES
 from gapa_lightning.errors import GAPAError
@@ -26,6 +27,16 @@ LAST_KEY = "ckpt_path"
 
 # It takes a config, its format version and its path, and gives the config in the newest version.
 Upgrade = Callable[[Any, int, str], Any]
+
+
+class AnyCheckpointCLI(LightningCLI):
+    """Lightning 2.6 parses a checkpoint's arguments, and fails if a fit in Python named no class."""
+
+    checkpoint_arguments: Collection[str] = ()
+
+    def _parse_ckpt_path(self) -> None:
+        if "_class_path" in self.checkpoint_arguments or not self.subclass_mode_model:
+            super()._parse_ckpt_path()
 
 
 def for_this_version(args: list[str], upgrade: Upgrade) -> list[str]:

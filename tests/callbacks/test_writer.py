@@ -10,6 +10,7 @@ import gapa_lightning as gl
 from gapa_lightning.callbacks import PredictionWriter
 from gapa_lightning.datamodules import TableDataModule
 from gapa_lightning.datamodules.tables import files
+from tests.storage.release import command
 from tests.support import QUICK, trainer
 from tests.tables import fitted, houses, network, read, saved
 
@@ -94,6 +95,16 @@ def test_a_level_beyond_the_reserved_rows_gives_no_set_and_no_conformal_interval
     assert "probability_Oslo" in out and "prediction_set" not in out
     with pytest.raises(gl.GAPAError, match="needs 99 reserved rows"):
         predicted(prices, "new.csv", level=0.99, conformal=True)
+
+
+def test_risk_adds_the_rows_that_need_no_review(towns, prices):
+    command("predict", "--ckpt_path", towns[0], "--input", saved(TABLE), "--output", "out.csv", "--risk", 0.3)
+    out = pd.read_csv("out.csv")
+    assert out["accepted"].tolist() == towns[2].accept(0.3).tolist() and out["accepted"].any()
+    with pytest.warns(gl.GAPAWarning):
+        assert not predicted(towns, "houses.csv", risk=0.001)["accepted"].any()
+    with pytest.raises(gl.GAPAError, match="risk is for a run that predicts classes"):
+        predicted(prices, "houses.csv", risk=0.3)
 
 
 def test_several_targets_are_written_by_their_names(tmp_path):

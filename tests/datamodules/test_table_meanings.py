@@ -267,3 +267,10 @@ def test_a_later_file_may_have_markers_that_training_lacked():
 def test_an_infinite_target_is_an_error(name):
     with pytest.raises(GAPAError, match="of the column 'price' holds '-inf'"):
         read(saved(TABLE.assign(price=PRICE.mask(TABLE["id"] == 9, -np.inf)), name))
+
+
+@pytest.mark.parametrize("cell", ["(15.3)", "1,500.5-"])
+def test_an_accountants_negative_number_is_not_offered_as_a_missing_value(cell):
+    with pytest.raises(GAPAError, match="may be negative") as caught:
+        learnt([cell, *TABLE["area"][1:]]).setup()
+    assert caught.value.settings == {}

@@ -1,5 +1,6 @@
 """How one file writes its numbers and dates. Its own cells decide; where they cannot, the user does."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ CHOICES: dict[str, tuple[str, tuple[Any, Any]]] = {
 DOUBTFUL_PER_WITNESS = 20
 # More different stray cells than this are not ways to write "no value".
 MOST_MARKERS = 10
+# A negative amount, or else a grade or a footnote. It must not be offered as a marker for no value.
+ACCOUNTING = r"\(\D?\d[\d.,' ]*\)|\D?\d[\d.,' ]*-"
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -178,6 +181,10 @@ class Notation:
         if kind == "date" and cells.fits(dates.written_days(text[index : index + 1]))[0]:
             cause = f"{place}, and the column's years do not tell its century.{more}"
             return self._or_ignore(column, f"{cause} Write the years with four digits")
+        if kind == "number" and re.fullmatch(ACCOUNTING, text[index].as_py() or ""):
+            return TableProblem(
+                f"{place}, which may be negative.{more} Write a minus sign before such numbers."
+            )
         words = text.filter(stray)
         have_units = kind == "number" and 2 * cells.unit_counts(words).sum() >= len(words)
         if have_units and (units := kinds.mixed_units(text)):
