@@ -35,6 +35,7 @@ from gapa_lightning.modules import trainer_data as data
 from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.modules.scoreboard import Scoreboard, weights_of
+from gapa_lightning.modules.stored_table import missing_for, table_of
 from gapa_lightning.modules.trainer_data import check_strategy, ranks_of
 from gapa_lightning.modules.trials import network_trials
 from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS, no_validation_error
@@ -135,6 +136,8 @@ class GAPACallback(EitherCallback):
         return self._results.latest(self._options.code).collector.result()
 
     def _keep(self, trainer: Trainer, **values: Any) -> None:
+        if values.get("gapa") is not None:
+            values["gapa"]._reading(table_of(trainer))
         self._results.keep(**values, send=trainer.local_rank == 0)
 
     def _label(self, trainer: Trainer) -> str:
@@ -207,7 +210,8 @@ class GAPACallback(EitherCallback):
     def _study(self, trainer: Trainer, model: LightningModule, train: Reader | None = None) -> FitSetup:
         val = data.validation_reader(trainer, self._options.calibrate_on)
         code = user_code(self._options, trainer)
-        return FitSetup.study(model, val, self._options, trainer, code, train=train)
+        options = replace(self._options, missing=missing_for(trainer, self._options.missing))
+        return FitSetup.study(model, val, options, trainer, code, train=train)
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

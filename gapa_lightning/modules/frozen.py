@@ -1,6 +1,7 @@
 """A module around a frozen copy of a trained network, whose checkpoints stand without the network's own."""
 
 import inspect
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from gapa_lightning.methods.options import CalibrationOptions
 from gapa_lightning.methods.study import user_code
 from gapa_lightning.modules.backbone import BackboneModule
 from gapa_lightning.modules.predictor import PredictorModule
+from gapa_lightning.modules.stored_table import missing_for
 from gapa_lightning.modules.trainer_data import check_strategy
 from gapa_lightning.observe.inspection import no_validation_error
 from gapa_lightning.observe.steps.splitter import Splitter
@@ -101,6 +103,7 @@ class FrozenBackboneModule(MoveHooks, PredictorModule):
     def setup(self, stage: str) -> None:
         if stage == "fit":
             check_strategy(self.trainer)
+            self.options = replace(self.options, missing=missing_for(self.trainer, self.options.missing))
             if not has_validation(self.trainer):
                 raise no_validation_error()
 

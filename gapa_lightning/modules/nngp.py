@@ -23,6 +23,7 @@ from gapa_lightning.methods.nngp.relevance import describe
 from gapa_lightning.methods.nngp.sources import read_pair
 from gapa_lightning.methods.nngp.streams import Stream
 from gapa_lightning.modules.predictor import PredictorModule
+from gapa_lightning.modules.stored_table import missing_for
 from gapa_lightning.modules.trainer_data import (
     check_strategy,
     ranks_of,
@@ -168,6 +169,7 @@ class NNGPModule(PredictorModule):
         if not any(isinstance(callback, _Lockstep) for callback in callbacks):
             # It must come first, since another callback may wait for all ranks when a loop ends.
             callbacks.insert(0, _Lockstep())
+        self.nngp.missing = missing_for(self.trainer, self.nngp.missing)
         self.nngp.progress = self.trainer.progress_bar_callback is not None
 
     def on_train_start(self) -> None:

@@ -22,3 +22,9 @@ def table_in(content: dict[str, Any]) -> TableReader | None:
 
 def table_of(trainer: Any) -> TableReader | None:
     return getattr(getattr(trainer, "datamodule", None), "_trained_table", None)
+
+
+def missing_for(trainer: Any, given: list[float] | None) -> list[float] | None:
+    """The calibration's option `missing`. What the user has told the table need not be said twice."""
+    settled = getattr(getattr(trainer, "datamodule", None), "_keeps_far_targets", False)
+    return [] if given is None and settled else given

@@ -9,7 +9,7 @@ import torch
 import gapa_lightning as gl
 from gapa_lightning.datamodules import TableDataModule
 from tests.support import SAFELY, trainer
-from tests.tables import all_rows, fitted, houses, network, read, saved, written
+from tests.tables import all_rows, fitted, houses, network, read, saved, tensors, written
 
 STORED = Path(__file__).parent.parent / "formats" / "table_v1.ckpt"
 
@@ -112,3 +112,17 @@ def test_a_newer_encoding_is_refused():
     state = torch.load(STORED, weights_only=True)["TableDataModule"]
     with pytest.raises(gl.GAPAError, match="Upgrade"):
         TableDataModule("houses.csv", target="price").load_state_dict(state | {"version": 4})
+
+
+@pytest.mark.parametrize("nngp", [False, True])
+def test_a_far_target_that_the_table_was_told_is_real_is_real_for_the_error_bars(nngp):
+    table = houses(200)
+    data = TableDataModule(
+        table.assign(price=table["price"].mask(table["id"] % 5 == 0, 77777)), target="price", missing=[]
+    )
+    if nngp:
+        trainer().fit(gapa := gl.NNGPModule(depth=1, weight_variance=1.0, bias_variance=1.0), data)
+    else:
+        trainer(callbacks=[callback := gl.GAPACallback()], max_epochs=1).fit(network(), data)
+        gapa = callback.gapa
+    assert gapa(tensors(data.test_dataloader())[0]).quantile(0.95).median() > 40_000
