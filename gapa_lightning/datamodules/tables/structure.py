@@ -54,7 +54,7 @@ class Structure(Record, schema="structure"):
         lines, count = [], 0 if entities is None else int(entities.max()) + 1
         if count and self.group is not None:
             effect = (
-                "It is also an input, so new ones get wider error bars than known ones"
+                "It is also an input, so new ones get wider error bars. So do those kept whole for the test"
                 if self.entity_inputs(encoding)
                 else "Each stays on one side of the split, so the error bars are for new ones"
             )
