@@ -205,7 +205,7 @@ class GAPACallback(EitherCallback):
             if train is not None:
                 check_data(setup, train)
             check_other_data(loaders, [source.loader for source in val.sources])
-            check_splits(setup.plan.layout, self._options.missing, val, train)
+            check_splits(setup.plan.layout, setup.options.missing, val, train)
 
     def _study(self, trainer: Trainer, model: LightningModule, train: Reader | None = None) -> FitSetup:
         val = data.validation_reader(trainer, self._options.calibrate_on)
