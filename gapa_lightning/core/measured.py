@@ -22,6 +22,8 @@ class ValidationRows:
         place: The number of each row's example in the data, `(rows,)`.
         distance: From the training data, `(rows, 1)`, where the method measures one.
         features: What else the noise may depend on, `(rows, features)`.
+        leverage: The squared length of the method's factors, `(rows, 1)`.
+        factors: Those themselves, `(rows, rank)`, which only a smaller sample has.
         position: The step, `(rows, 1)`, where all examples have the same steps.
         own_noise: The noise variance `(channels,)` of a method that has fitted one itself, as a GP has.
         example_distance: `(rows, 1)`. Where each position has its own distance, the mean over its example.
@@ -39,6 +41,8 @@ class ValidationRows:
     place: Tensor
     distance: Tensor | None = None
     features: Tensor | None = None
+    leverage: Tensor | None = None
+    factors: Tensor | None = None
     position: Tensor | None = None
     own_noise: Tensor | None = None
     example_distance: Tensor | None = None

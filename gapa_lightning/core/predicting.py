@@ -23,7 +23,7 @@ def predict(
     inputs: Inputs | None = None,
 ) -> AnyPrediction:
     """`mean` is the model's output. `position` gives each row's step, where the rows are positions."""
-    raw, distance, features, unpadded = measured
+    raw, distance, features, unpadded, factors = measured
     familiarity, noise, floor, unfamiliar = calibration.familiarity, calibration.noise, None, None
     shared: dict[str, Any] = {"_conformal": calibration.conformal, "_axes": max(1, layout.ndim)}
     constant, raw_weight, distance_weight, highest_floor = calibration.weights_as(raw.dtype)
@@ -49,15 +49,16 @@ def predict(
             floor = highest_floor * unfamiliar
     elif features is not None:
         features = features.view(-1, *[1] * (mean.ndim - 1), features.shape[-1])
+    common = None
     if calibration.widening is not None and inputs is not None:
-        floor = calibration.widening.floor(
-            inputs.tensors()[0], mean, raw.new_zeros(()) if floor is None else floor
-        )
+        before = raw.new_zeros(()) if floor is None else floor
+        floor = calibration.widening.floor(inputs.tensors()[0], mean, before)
+        common = floor - before
     if position is None and noise is not None and noise.steps:
         position = _steps(noise, layout, mean)
     total = layout.task.pooled(added, layout.class_axis) + constant
     seen = Conditions(mean, raw, total, distance, unfamiliar, features, position)
-    batch = OutputBatch(seen, added, floor, layout.positional, layout.class_axis, layout.link)
+    batch = OutputBatch(seen, added, floor, layout.positional, layout.class_axis, layout.link, factors, common)
     return layout.task.predict(calibration, batch, **shared)
 
 

@@ -40,6 +40,7 @@ class Method(ABC):
         extent: The lowest and highest training targets of a regression, `(2, channels)`.
         spread: The size of the training data in the distance's units. Given, the distance adds variance.
         own_noise: The noise variance `(channels,)`, where the method has fitted one itself.
+        all_factors: Whether the factors are wanted even where a prediction can do without them.
     """
 
     layout: OutputLayout
@@ -48,6 +49,7 @@ class Method(ABC):
     extent: Tensor | None = None
     spread: float | None = None
     own_noise: Tensor | None = None
+    all_factors = False
 
     def running(self) -> AbstractContextManager[Any]:
         """What batches are read and measured in."""
@@ -58,12 +60,14 @@ class Method(ABC):
 
     def predict(self, calibration: Calibration, inputs: Inputs) -> AnyPrediction:
         with self.running():
-            measured = self.measure(inputs)
-            mean, measurement, raw = measured.mean, measured.measurement, measured.measurement.raw
-            if mean.ndim < raw.ndim:
-                # The model has squeezed a batch of one.
-                measurement = measurement._replace(raw=raw.reshape(raw.shape[raw.ndim - mean.ndim :]))
-            return predict(calibration, self.layout, mean, measurement, inputs=inputs)
+            return self.predicted(calibration, self.measure(inputs), inputs)
+
+    def predicted(self, calibration: Calibration, measured: Measured, inputs: Inputs) -> AnyPrediction:
+        mean, measurement, raw = measured.mean, measured.measurement, measured.measurement.raw
+        if mean.ndim < raw.ndim:
+            # The model has squeezed a batch of one.
+            measurement = measurement._replace(raw=raw.reshape(raw.shape[raw.ndim - mean.ndim :]))
+        return predict(calibration, self.layout, mean, measurement, inputs=inputs)
 
 
 def labelled_rows(layout: OutputLayout, target: Tensor, unpadded: Tensor | None) -> Tensor:

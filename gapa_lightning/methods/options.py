@@ -105,8 +105,8 @@ class GAPAOptions(CalibrationOptions):
             closely, and make the fit slower.
         joint: Also measure how far a whole layer's activations lie from the training data. This widens the
             error bars of unfamiliar inputs, and gives `prediction.novelty`.
-        stored_vectors: Largest number of vectors kept to represent the training data for `joint`. More make
-            `novelty` finer, and the file and each prediction more costly.
+        stored_vectors: Largest number of vectors kept to represent the training data for `joint`. Each is
+            the mean of at least ten rows. More make `novelty` finer, and each prediction more costly.
     """
 
     predict: Callable[[Any, Any], Any] | None = None

@@ -3,16 +3,22 @@
 `Rows -> method.measure -> Validation -> calibrate -> Calibration -> method.predict -> Prediction`
 """
 
+import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import torch
+from torch import Tensor
+from tqdm.auto import tqdm
 
 from gapa_lightning.compat.lightning import rank_zero_info, transferred_alone
 from gapa_lightning.core.bounds import extent_of
+from gapa_lightning.core.covariance import Covariance, no_covariance_error
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.fitting import fit_calibration
 from gapa_lightning.core.missing import plain_missing
@@ -21,7 +27,9 @@ from gapa_lightning.core.noise.law import GAUSSIAN
 from gapa_lightning.core.prediction import AnyPrediction, Prediction
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.rows import Inputs, Rows
+from gapa_lightning.core.selection import Pool
 from gapa_lightning.core.tasks.base import Request
+from gapa_lightning.core.updating import updated, worth_of_labels
 from gapa_lightning.core.widening import Widening
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.method import Method
@@ -36,6 +44,9 @@ from gapa_lightning.observe.tracing.call import BoundCall
 from gapa_lightning.storage.files import StrPath, read_torch_file, write_torch_file
 from gapa_lightning.storage.formats import stamp, upgraded
 
+# A pool that is one tensor is read in batches of about this many values, and at most this many rows.
+POOL_VALUES, POOL_ROWS = 2**19, 2048
+
 
 def calibrate(method: Method, found: Validation, request: Request, trials: Trials = NO_TRIALS) -> Calibration:
     for note in found.notes * (not request.quiet):
@@ -46,7 +57,8 @@ def calibrate(method: Method, found: Validation, request: Request, trials: Trial
     request = replace(request, extent=extent_of(*extents) if extents else None)
     rows = found.rows if trials.groups is None else replace(found.rows, group=trials.groups[found.rows.place])
     more = None if trials.out_of_fold is None else trials.out_of_fold.measured(method, rows, request)
-    calibration = fit_calibration(method.layout, rows, request, method.spread, found.examples, more)
+    factored = replace(found, rows=rows).factored
+    calibration = fit_calibration(method.layout, rows, request, method.spread, found.examples, more, factored)
     return trials.widened(replace(calibration, missing=found.missing).to(method.device), method, rows)
 
 
@@ -84,6 +96,13 @@ def read_calls(network: BoundCall, task: str, loader: Any) -> Iterator[Inputs]:
         with borrowed(model):
             batch = transferred_alone(model, batch, 0, device_of(model), network.needed("datamodule"))
         yield from splitter.inputs(RawBatch(batch, 0, number))
+
+
+def _in_parts(x: Any, device: torch.device) -> Iterator[Inputs]:
+    """A tensor or an array, which may be mapped from a file."""
+    size = max(1, min(POOL_ROWS, POOL_VALUES // max(1, math.prod(x.shape[1:]))))
+    for start in range(0, len(x), size):
+        yield Inputs((torch.asarray(x[start : start + size], device=device, copy=True).detach(),))
 
 
 def check_fingerprint(own: str, stored: str, source: str) -> None:
@@ -157,6 +176,7 @@ class Calibrated(ABC):
         loader, table = self._as_loader(loader, adding=False)
         with torch.inference_mode(False):
             method, request = self._method(), self._request()
+            method.all_factors = not method.layout.task.has_classes
             if class_offsets is not None:
                 request = replace(request, class_offsets=class_offsets)
             if missing is not None:
@@ -168,6 +188,87 @@ class Calibrated(ABC):
                 rows, widening = _with_widening(self._rows(loader), request.earlier)
             found = read_validation(method, rows, Ranks(), request, steps=steps)
             return self._with(replace(calibrate(method, found, request), widening=widening))._reading(table)
+
+    def update(self, loader: Any) -> Self:
+        """Learn from newly labelled rows without retraining. What was known is kept, and `mean` stays.
+
+        Near these rows a regression's `bias` moves towards their errors, and the error that rows share
+        falls. `select` then looks elsewhere.
+
+        Args:
+            loader: Batches like the validation loader's, of rows that no fit or update has seen. One row is
+                enough. Of more than 8,192, a sample of that size is used. After a fit on a table, also a
+                DataFrame.
+
+        Returns:
+            A new object of this class around the same model. This one is unchanged.
+
+        Example:
+            >>> import torch
+            >>> import gapa_lightning as gl
+            >>> from gapa_lightning.datamodules import ToyDataModule
+            >>> data = ToyDataModule()
+            >>> model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+            >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+            >>> x = 5 + torch.rand(50, 1)
+            >>> round(float(gapa.update([(x, model(x).detach() + 2)])(x).bias.median()))
+            2
+        """
+        loader, table = self._as_loader(loader, adding=True)
+        with torch.inference_mode(False):
+            method, request = self._method(), self._request()
+            if (calibration := request.earlier) is None:
+                raise GAPAError("There is no calibration to update. Fit with validation data, or recalibrate.")
+            method.all_factors = True
+            with method.running():
+                rows, widening = _with_widening(self._rows(loader), calibration)
+            found = read_validation(method, rows, Ranks(), request, least=1)
+            for note in found.notes:
+                rank_zero_info(f"GAPA: {note}")
+            calibration = updated(calibration, method.layout, found.factored or found.rows)
+            return self._with(replace(calibration, widening=widening))._reading(table)
+
+    def select(self, pool: Any, count: int) -> Tensor:
+        """Choose the rows to label next: those that tell most about the whole pool, and unlike each other.
+
+        Args:
+            pool: A tensor of inputs, or any iterable of batches like the validation loader's, with or without
+                their targets. It is read once, and may be larger than memory. After a fit on a table, also a
+                DataFrame.
+            count: How many rows to choose.
+
+        Returns:
+            `(count,)` distinct positions in the pool, best first. Positions are in the loader's order, or its
+            data set's where it shuffles.
+
+        Example:
+            >>> import torch
+            >>> import gapa_lightning as gl
+            >>> from gapa_lightning.datamodules import ToyDataModule
+            >>> data = ToyDataModule()
+            >>> model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+            >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+            >>> gapa.select(torch.randn(500, 1), 10).shape
+            torch.Size([10])
+        """
+        if not isinstance(count, Integral) or count < 1:
+            raise GAPAError(f"count is {count!r}. Pass a whole number of at least 1.")
+        pool = needed(self._table).inputs(pool) if is_table(pool) else pool
+        with torch.inference_mode(False):
+            method, calibration = self._method(), self._request().earlier
+            covariance = (calibration and calibration.covariance) or Covariance.plain()
+            covariance, rows, progress = covariance.whole(), Pool(int(count)), sys.stderr.isatty()
+            method.all_factors = True
+            calls = _in_parts(pool, method.device) if hasattr(pool, "shape") else self._calls(pool)
+            for inputs in tqdm(calls, "GAPA: reading the pool", leave=False, disable=not progress):
+                inputs = self._converted(inputs)
+                with method.running():
+                    measured = method.measure(inputs)
+                    if (factors := measured.measurement.factors) is None:
+                        raise no_covariance_error("select")
+                    prediction = calibration and method.predicted(calibration, measured, inputs)
+                    rows.add(*worth_of_labels(covariance, factors, prediction))
+            return rows.chosen(progress)
 
     def save(self, path: StrPath) -> None:
         """Write what was fitted, without a network's weights.
@@ -209,6 +310,10 @@ class Calibrated(ABC):
         """The model's arguments in the user's batches, which need no targets."""
         batches = [loader] if hasattr(loader, "shape") else in_own_order(loader)
         return (Inputs((batch[0] if isinstance(batch, tuple | list) else batch,)) for batch in batches)
+
+    def _converted(self, inputs: Inputs) -> Inputs:
+        """As a call of this object hands them to its method."""
+        return inputs
 
     @abstractmethod
     def _with(self, calibration: Calibration) -> Self:

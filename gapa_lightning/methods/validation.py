@@ -27,6 +27,7 @@ from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS, check_rows, c
 # Bounds on the samples, in rows and in values, which keep memory independent of the size of the data.
 VALIDATION_ROWS, VALIDATION_VALUES = 2**17, 2**22
 WHOLE_EXAMPLES, WHOLE_VALUES = 2**13, 2**22
+FACTORED_ROWS = 2**13
 # Up to this many positions are steps, with noise of their own.
 MOST_STEPS = 4096
 # Any other field that both records have holds a number for each example, and is carried over as it is.
@@ -41,6 +42,7 @@ class Validation:
         examples: As `fit_calibration` takes them.
         missing: The targets that a regression takes for no label.
         notes: What was left out, in words.
+        factors: The places `(rows, 1)` and the factors of a smaller sample, where the method gives any.
     """
 
     rows: ValidationRows
@@ -48,6 +50,16 @@ class Validation:
     extent: Tensor | None
     missing: Missing | None = None
     notes: list[str] = field(default_factory=list)
+    factors: list[Tensor] = field(default_factory=list)
+
+    @property
+    def factored(self) -> ValidationRows | None:
+        """The rows of that sample."""
+        if not self.factors:
+            return None
+        places, order = self.factors[0][:, 0].sort()
+        rows = self.rows[torch.isin(self.rows.place, places)]
+        return replace(rows, factors=self.factors[1][order[torch.searchsorted(places, rows.place)]])
 
 
 def read_validation(
@@ -80,7 +92,7 @@ def read_validation(
     shares = ranks.gather(collect)
     columns = NamedSample.columns([share.rows for share in shares if share.rows is not None])
     check_rows(len(columns.get("raw", ())), least, "validation")
-    if not all(columns[name].isfinite().all() for name in ("raw", "distance") if name in columns):
+    if not all(columns[name].isfinite().all() for name in ("raw", "distance", "leverage") if name in columns):
         raise GAPAError(
             "The model's gradients or activations hold NaN or infinity on the validation data. Look for a "
             "square root or a division at zero in forward, or choose later layers with layers=."
@@ -151,7 +163,7 @@ class _Collected:
 
     def __init__(self, layout: OutputLayout, binning: bool, missing: list[float] | None) -> None:
         self.layout, self.binning, self.tally, self.padded = layout, binning, Tally(layout, missing), False
-        self.values = Sample(JUDGED_ROWS)
+        self.values, self.factors = Sample(JUDGED_ROWS), Sample(FACTORED_ROWS)
         self.shapes: set[tuple[int, ...]] = set()
         self.rows: NamedSample | None = None
         self.examples: NamedSample | None = None
@@ -168,6 +180,9 @@ class _Collected:
         columns = {name: layout.arrange(part) for name, part in entries.items()} | context
         hashes = row_hashes(identifying(layout, target, measured.marks, measured.unpadded))
         columns["hashes"] = hashes.to(output.device)[:, None, None]
+        if (factors := measured.measurement.factors) is not None:
+            columns["leverage"] = factors.square().sum(1)[:, None, None]
+            self.factors.add(sample_keys(batch.place, 1, labelled), batch.place.to(factors.device)[:, None], factors)
         if measured.measurement.unpadded is not None:
             columns["example_distance"] = measured.measurement.unpadded.nanmean(1)[:, None, None]
         self._add_rows(_binned(columns) if self.binning else columns, labelled, batch.place)

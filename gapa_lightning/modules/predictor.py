@@ -74,6 +74,31 @@ class PredictorModule(EitherModule):
         module._adopt(self._calibrated.recalibrate(loader, class_offsets=class_offsets, missing=missing))
         return module
 
+    def update(self, loader: Any) -> Self:
+        """Learn from newly labelled rows without retraining, as `GAPA.update` does.
+
+        Args:
+            loader: Batches like the validation loader's, of rows that no fit or update has seen.
+
+        Returns:
+            A new module around the same network. This one is unchanged.
+        """
+        module = copy.copy(self)
+        module._adopt(self._calibrated.update(loader))
+        return module
+
+    def select(self, pool: Any, count: int) -> Tensor:
+        """Choose the rows to label next, as `GAPA.select` does.
+
+        Args:
+            pool: A tensor of inputs, or a loader with or without targets.
+            count: How many rows to choose.
+
+        Returns:
+            `(count,)` distinct positions in the pool, best first.
+        """
+        return self._calibrated.select(pool, count)
+
     # What was fitted travels in the state dict, whatever its shapes turn out to be. So it reaches
     # checkpoints, and the parent process after ddp_spawn.
 

@@ -193,7 +193,7 @@ class Prediction(Record, schema="prediction"):
         for name in parts[0]._own():
             # A model's own squeeze() takes the batch axis from a batch of one.
             axes = 1 if name.endswith(("novelty", "distance")) else parts[0]._axes + (name == "_slopes")
-            join = functools.partial(_padded_cat, least_axes=axes)
+            join = functools.partial(_padded_cat, least_axes=1 if name in ("_factors", "_entities") else axes)
             values[name] = later(join, *(vars(part)[name] for part in parts))
         return parts[0]._with(**values)
 

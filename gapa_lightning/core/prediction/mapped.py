@@ -41,7 +41,7 @@ class MappedPrediction(RegressionPrediction):
     ) -> None:
         self._inner, self._function, self._entries = base, function, entries
         shared = {name: getattr(base, name) for name in ("_novelty", "_distance", "_constant", "_positional")}
-        vars(self).update(shared, mean=mean, _axes=max(1, mean.ndim))
+        vars(self).update(shared, mean=mean, _axes=max(1, mean.ndim), _entities=base._entities)
         if entries is None:
             vars(self).update(_position_novelty=base._position_novelty, _step=base._step)
 
@@ -205,6 +205,12 @@ class MappedPrediction(RegressionPrediction):
 
     def sample(self, count: int, *, generator: torch.Generator | None = None) -> Tensor:
         return self._through(self._inner.sample(count, generator=generator))
+
+    def _loadings(self) -> Tensor:
+        return self._kept(self._inner._loadings())
+
+    def _entity_share(self) -> Tensor:
+        return self._kept(self._inner._entity_share())
 
     def _needed(self, y: Tensor) -> Tensor:
         nearest = self._kept(self._inner.quantile(0.5)).double().clamp(*self._sources(y))

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import field
-from typing import Any, ClassVar
+from typing import Any, Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,11 +12,14 @@ from torch import Tensor
 from gapa_lightning.core.bounds import Bounds
 from gapa_lightning.core.conformal import check_level
 from gapa_lightning.core.copula import INDEPENDENT, Copula
+from gapa_lightning.core.covariance import Covariance, no_covariance_error
 from gapa_lightning.core.missing import Missing
 from gapa_lightning.core.noise.law import GAUSSIAN, Distribution, NoiseLaw, score_of_tail
 from gapa_lightning.core.noise.spline import KNOTS, Spline
 from gapa_lightning.core.prediction.base import NEEDS_REPAIR, Prediction
 from gapa_lightning.core.prediction.columns import Columns, number_columns
+from gapa_lightning.core.prediction.deferred import DeferredField
+from gapa_lightning.core.prediction.totals import ENTRIES_AT_ONCE, Sums, numbered, row_weights
 from gapa_lightning.core.targets import IGNORED, aligned, same_but_for_ones
 from gapa_lightning.errors import GAPAError
 
@@ -60,8 +63,18 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
     _step: Tensor | None = field(default=None, repr=False, kw_only=True)
 
     # Set by the subclass that `map` returns.
-    _map_with: ClassVar[Any]
-    _per_example: ClassVar[tuple[str, ...]] = (*Prediction._per_example, "_slopes", "_shift", "_bias")
+    _map_with: ClassVar[Any]    # A method's `(batch, rank)` or, without a covariance, a total's loadings `(batch, outputs * rank)`.
+    _factors: Tensor | None = field(default=None, repr=False, kw_only=True)
+    _covariance: Covariance | None = field(default=None, repr=False, kw_only=True)
+    # The share of each variance that is one further error for all rows.
+    _common: Tensor | None = field(default=None, repr=False, kw_only=True)
+    # `(batch,)`. Rows with the same number are of one entity.
+    _entities: Tensor | None = field(default=None, repr=False, kw_only=True)
+
+    _per_example: ClassVar[tuple[str, ...]] = (
+        *Prediction._per_example,
+        *("_slopes", "_shift", "_bias", "_factors", "_common", "_entities"),
+    )
 
     @property
     def bias(self) -> Tensor:
@@ -187,14 +200,16 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
         return lower.minimum(self._cut(lower)), upper.maximum(self._cut(upper))
 
     def sample(self, count: int, *, generator: torch.Generator | None = None) -> Tensor:
-        """Draw new observations. An example's outputs are correlated as the validation errors were.
+        """Draw new observations. Rows share the network's error, and each keeps its own distribution.
+
+        An example's outputs are correlated as the validation errors were.
 
         Args:
             count: Number of draws.
             generator: A source of random numbers on the CPU. By default torch's own.
 
         Returns:
-            `(count, *mean.shape)`. Different examples are drawn independently.
+            `(count, *mean.shape)`. Where `total` is not available, rows are drawn independently.
         """
         if not isinstance(count, int) or count < 1:
             raise GAPAError(f"The number of draws is {count!r}. Pass a whole number of at least 1.")
@@ -203,9 +218,97 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
             self.mean.numel() // self._outputs,
         )
         scores = joint.scores(count * examples, self._shape, generator).to(self.mean.device)
+        if self._factors is not None and examples:
+            scores = self._sharing(scores.view(count, examples, -1), joint, generator)
         # A few draws at a time keep the spline's axis of knots from multiplying the memory.
-        parts = scores.view(count, *self.mean.shape).split(max(1, 2**18 // max(1, self.mean.numel())))
+        parts = scores.reshape(count, *self.mean.shape).split(max(1, 2**18 // max(1, self.mean.numel())))
         return self._rounded(self._cut(self._in_units(torch.cat([self._law.at(part) for part in parts]))))
+
+    def _sharing(self, scores: Tensor, joint: Copula, generator: torch.Generator | None) -> Tensor:
+        """Normal scores `(count, rows, outputs)` of independent rows, with the errors that they share."""
+        count, rows, outputs = scores.shape
+        loadings = self._loadings().reshape(-1, rows, outputs).to(scores)
+
+        def draws(size: int) -> Tensor:
+            return joint.scores(count * size, self._shape, generator).view(count, size, outputs).to(scores)
+
+        if self._entities is not None:
+            entities, entity = self._entities.flatten().unique(return_inverse=True)
+            share = self._entity_share().reshape(rows, outputs).to(scores)
+            scores = (1 - share).sqrt() * scores + share.sqrt() * draws(len(entities))[:, entity]
+        shared = torch.einsum("nwc,wrc->nrc", draws(len(loadings)), loadings)
+        return (scores + shared) * (1 + loadings.square().sum(0)).rsqrt()
+
+    def total(self, by: Any = None, weights: Any = None, *, entities: Any = None) -> "RegressionPrediction":
+        """The prediction for a sum over rows. It allows for the error that they share.
+
+        Args:
+            by: A label for each row: numbers or text, as a tensor, an array, a list or a pandas column.
+            weights: A number for each row, by which it is multiplied. So averages and differences are totals.
+            entities: A label for each row's customer, patient or the like, whose rows share a further error.
+                Its size is known where the fit had groups, as a table's has.
+
+        Returns:
+            One row for each distinct value of `by`, in sorted order, or one row in all. Each output is summed
+            by itself.
+
+        Example:
+            >>> import torch
+            >>> import gapa_lightning as gl
+            >>> from gapa_lightning.datamodules import ToyDataModule
+            >>> data = ToyDataModule()
+            >>> model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+            >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+            >>> gapa(torch.randn(4, 1)).total(by=["north", "south", "north", "south"]).std.shape
+            torch.Size([2, 1])
+        """
+        # A model's own squeeze(), or an index that is one number, takes the batch axis from one row.
+        single = self.mean.ndim < self._axes
+        rows, shape = (1, self.mean.shape) if single else (len(self.mean), self.mean.shape[1:])
+        if not rows:
+            raise GAPAError("The prediction has no rows to sum. Select some.")
+        device, step = self.mean.device, max(1, ENTRIES_AT_ONCE // math.prod(shape))
+        group = numbered("by", torch.zeros(rows) if by is None else by, rows).to(device)
+        weight, sums, sizes = row_weights(weights, rows).to(device), None, []
+        for start in range(0, rows, step):
+            some = slice(start, start + step)
+            part = self if rows <= step else self[some]
+            loadings = part._loadings().reshape(-1, len(group[some]), math.prod(shape)).movedim(0, 2)
+            sums = sums or Sums.zeros(int(group.max()) + 1, *loadings.shape[1:], device)
+            sizes.append(sums.add(group[some], weight[some], part, loadings))
+        assert sums is not None
+        if (entities := self._entities if entities is None else entities) is not None:
+            entity, share = numbered("entities", entities, rows).to(device), self._entity_share()
+            sums.add_entities(group, entity, torch.cat(sizes), share.reshape(rows, -1)[0])
+        bounds = None
+        if self._bounds is not None and (weight >= 0).all() and (self.quantile(0.0) >= 0).all():
+            zero = torch.zeros(shape, dtype=torch.float64, device=device)
+            bounds = Bounds(zero, zero + math.inf, False)
+        return RegressionPrediction(
+            **sums.fields(shape, self.variance.dtype),
+            _bounds=bounds,
+            _copula=self._copula and Copula(self._copula.shape, self._copula.loadings),
+            _axes=1 + len(shape),
+        )
+
+    def _loadings(self) -> Tensor:
+        """`(rank, *mean.shape)`: of the shared error, in units of each row's own noise."""
+        if self._factors is None:
+            raise no_covariance_error("total")
+        factors = self._factors.reshape(-1, self._factors.shape[-1])
+        loadings = factors if self._covariance is None else self._covariance.loadings(factors)
+        if self._covariance is not None:
+            loadings = loadings.expand(-1, self.mean.numel() // len(factors), -1)
+        loadings = loadings.reshape(*self.mean.shape, -1).movedim(-1, 0)
+        if self._common is None:
+            return loadings
+        common = (1 + loadings.square().sum(0)) * self._common / (1 - self._common).clamp_min(1e-6)
+        return torch.cat([loadings, common.sqrt()[None].to(loadings)])
+
+    def _entity_share(self) -> Tensor:
+        """Shaped like `mean`."""
+        share = self.mean.new_zeros(1) if self._covariance is None else self._covariance.entity_share
+        return share.repeat(self.mean.numel() // len(share)).view(self.mean.shape)
 
     @property
     def _metrics(self) -> list[str]:
@@ -302,3 +405,6 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
     def _in_units(self, z: Tensor, std: Tensor | None = None) -> Tensor:
         std = self.std if std is None else std
         return self.mean + z.to(std.dtype) * std
+
+
+RegressionPrediction._factors = DeferredField("_factors")  # type: ignore[assignment]

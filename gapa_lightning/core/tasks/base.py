@@ -46,6 +46,8 @@ class OutputBatch(NamedTuple):
         added: What the variance and the distance add to the total, for each output.
         floor: What the total gains far from the data.
         positional, class_axis, link: As in `OutputLayout`.
+        factors: As in `Measurement`.
+        common: The part of `floor` that is one error for all rows, as a drift in time is.
     """
 
     seen: Conditions
@@ -54,6 +56,8 @@ class OutputBatch(NamedTuple):
     positional: bool
     class_axis: int | None
     link: str | None
+    factors: Tensor | None = None
+    common: Tensor | None = None
 
 
 class Task:

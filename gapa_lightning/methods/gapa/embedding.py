@@ -36,11 +36,14 @@ class Embedding(Record, schema="embedding"):
     gains: Tensor
     angular: bool
 
-    def __call__(self, h: Tensor) -> Tensor:
+    def __call__(self, h: Tensor, error: Tensor | None = None) -> Tensor:
+        """Rounding moves `h` off the directions by up to `error`, `(batch, 1)`."""
         h = h.to(self.origin.dtype) - self.origin
         points = exact_matmul(h, self.basis)
         if self.basis.shape[1] < self.basis.shape[0]:
             outside = (h - exact_matmul(points, self.basis.T)).norm(dim=1, keepdim=True)
+            if error is not None:
+                outside = (outside.square() - error.square()).clamp_min(0).sqrt()
             points = torch.cat([points, outside], 1)
         points = points * self.gains[: points.shape[1]]
         if not self.angular:

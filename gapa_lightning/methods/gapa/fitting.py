@@ -12,12 +12,14 @@ from gapa_lightning.core.sampling import Sample, sample_keys
 from gapa_lightning.core.targets import IGNORED
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.gapa.distance import joint_vectors, store_vectors
+from gapa_lightning.methods.gapa.features import Features
 from gapa_lightning.methods.gapa.measuring import GAPAMethod
 from gapa_lightning.methods.gapa.neurons import empirical_gps
-from gapa_lightning.methods.gapa.plan import Trace, trace
+from gapa_lightning.methods.gapa.plan import Trace, trace, without_autocast
 from gapa_lightning.methods.gapa.posterior import FittedGAPA, Posterior
 from gapa_lightning.methods.gapa.setup import FitSetup
 from gapa_lightning.methods.gapa.sketch_check import check_sketch
+from gapa_lightning.methods.gram import Gram
 from gapa_lightning.methods.pipeline import calibrate
 from gapa_lightning.methods.tally import Tally
 from gapa_lightning.methods.validation import Validation, read_validation
@@ -61,23 +63,31 @@ def check_data(setup: FitSetup, reader: Reader, least_rows: int = 1) -> None:
 
 
 def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
-    """GAPA-Free's GPs and the stored vectors, and the rows' hashes, from one pass over the training data."""
+    """GAPA-Free's posterior and the rows' hashes, from one pass over the training data."""
     network, plan, options = setup.network, setup.plan, setup.options
     train, count = train.using(setup.splitter.training), options.stored_vectors
     if plan.by_position and plan.joint_site is not None:
         # The search at each position must not cost many times what the layer itself does.
         count = min(count, VECTORS_PER_NEURON * max(32, plan.joint_site.neurons))
 
-    def observe() -> tuple[list[_Observed], Sample, Tally]:
+    features = Features.of(plan)
+    features = features and features.to(device_of(network.model))
+
+    def observe() -> tuple[list[_Observed], Sample, Tally, Gram]:
+        gram, differentiated = Gram(), [] if features is None else features.chosen(plan)
         observed, tally = [_Observed(site) for site in plan.sites], Tally(plan.layout, options.missing)
         rows = ROWS_PER_STORED_VECTOR * count
         vectors = Sample(max(2 * count, min(rows, JOINT_VALUES // getattr(plan.joint_site, "neurons", 1))))
         with borrowed(network.model) as names:
             for batch in train.with_progress():
-                seen = trace(network, names, plan, batch.inputs, propagate=False)
+                seen = trace(network, names, plan, batch.inputs, propagate=differentiated)
                 target = checked_targets(seen.output, plan.layout, batch, train.name)
                 kept, last = _trained_on(batch), plan.sites[-1]
                 tally.add(target, seen.marks(last), seen.unpadded(last), kept)
+                if features is not None:
+                    with without_autocast(seen.output.device):
+                        blocks = features.blocks(seen, plan)
+                    gram.add(blocks if kept is None else [block[kept] for block in blocks])
                 keys = sample_keys(batch.place, 1, kept)
                 for site in observed:
                     site.add(seen, batch.place, keys, kept)
@@ -86,11 +96,11 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
                     if plan.by_position:
                         keys = sample_keys(batch.place, joint.shape[1], _counted(seen, plan.joint_site, kept))
                     vectors.add(keys, joint)
-        return [site.on_cpu() for site in observed], vectors, tally.reduced()
+        return [site.on_cpu() for site in observed], vectors, tally.reduced(), gram.reduced()
 
-    shares = train.ranks.gather(observe)
+    sites, samples, tallies, grams = map(list, zip(*train.ranks.gather(observe), strict=True))
     gps = []
-    for parts in zip(*(sites for sites, _, _ in shares), strict=True):
+    for parts in zip(*sites, strict=True):
         columns = Sample.merged([part.sample for part in parts])
         check_rows(len(columns[0]) if columns else 0, 1, train.name)
         extremes = torch.cat([torch.stack(part.extremes) for part in parts if part.extremes])
@@ -100,10 +110,12 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
         gps.append(empirical_gps(pre, post, *extremes.aminmax(dim=0), options.inducing_points))
     stored = None
     if plan.joint_site is not None:
-        (sample,) = Sample.merged([vectors for _, vectors, _ in shares])
+        (sample,) = Sample.merged(samples)
         stored = store_vectors(sample, count, plan.layout.task.has_classes)
-    hashes, extent = Tally.merged([tally for _, _, tally in shares])
-    posterior = Posterior(plan, gps, stored, extent, hashes[:STORED_HASHES].clone())
+    hashes, extent = Tally.merged(tallies)
+    whitener = Gram.whitener(grams)
+    features = None if features is None or whitener is None else replace(features, whitener=whitener)
+    posterior = Posterior(plan, gps, stored, extent, hashes[:STORED_HASHES].clone(), features)
     return posterior.to(device_of(network.model)), hashes
 
 

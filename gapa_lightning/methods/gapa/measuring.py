@@ -1,8 +1,10 @@
 """GAPA as the pipeline sees it: a traced forward pass, and the variance that its GPs give that pass."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+import torch
 from torch import nn
 
 from gapa_lightning.compat.torch import module_names
@@ -16,6 +18,9 @@ from gapa_lightning.observe.tracing.call import BoundCall
 
 class GAPAMethod(Method):
     """Without `pooled`, each class gets its own variance even where the plan could spare that."""
+
+    # Whether results can be differentiated in the inputs.
+    smooth = False
 
     def __init__(
         self,
@@ -36,6 +41,18 @@ class GAPAMethod(Method):
 
     def measure(self, inputs: Inputs) -> Measured:
         plan = self.posterior.plan
-        seen = trace(self.network, self.names, plan, inputs)
-        measurement, site = self.posterior.measure(seen, self.pooled), plan.sites[-1]
+        seen = trace(self.network, self.names, plan, inputs, smooth=self.smooth)
+        factored = self.all_factors or not self.layout.task.has_classes
+        measurement, site = self.posterior.measure(seen, self.pooled, factored), plan.sites[-1]
         return Measured(seen.mean, seen.output, measurement, seen.marks(site), seen.unpadded(site))
+
+
+class SmoothMethod(GAPAMethod):
+    """Its results can be differentiated in the inputs."""
+
+    smooth = True
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running(), torch.enable_grad():
+            yield

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from gapa_lightning.compat.lightning import follow_parameters
 from gapa_lightning.compat.switches import never_compiled
 from gapa_lightning.compat.torch import MoveHooks, module_names
+from gapa_lightning.core.covariance import no_covariance_error
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.core.prediction.deferred import Deferred
@@ -18,7 +19,7 @@ from gapa_lightning.core.tasks.base import Request
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.gapa.conversion import Conversion
 from gapa_lightning.methods.gapa.export import export_program
-from gapa_lightning.methods.gapa.measuring import GAPAMethod
+from gapa_lightning.methods.gapa.measuring import GAPAMethod, SmoothMethod
 from gapa_lightning.methods.gapa.posterior import FittedGAPA
 from gapa_lightning.methods.pipeline import (
     Calibrated,
@@ -63,6 +64,7 @@ class GAPA(MoveHooks, Calibrated):
 
     __call__: Callable[..., AnyPrediction]
     _format = "calibration"
+    _kind: type[GAPAMethod] = GAPAMethod
 
     def __init__(self, model: nn.Module, calibration: FittedGAPA, code: UserCode | None = None) -> None:
         super().__init__()
@@ -120,7 +122,10 @@ class GAPA(MoveHooks, Calibrated):
         if (device := device_of(self.model)) != self._fitted.calibration.constant.device:
             with torch.inference_mode(False):
                 self._fitted = self._fitted.to(device)
-        return GAPAMethod(self._bound, self._fitted.posterior, self._names, pooled=pooled)
+        return self._kind(self._bound, self._fitted.posterior, self._names, pooled=pooled)
+
+    def _converted(self, inputs: Inputs) -> Inputs:
+        return self._conversion(inputs)
 
     def _request(self) -> Request:
         return repair_request(self._fitted.calibration)
@@ -151,6 +156,62 @@ class GAPA(MoveHooks, Calibrated):
     def _predict(self, inputs: Inputs, *, pooled: bool) -> AnyPrediction:
         method = self._measuring(pooled)
         return method.predict(self._fitted.calibration, inputs)
+
+    def differentiable(self) -> "GAPA":
+        """A copy whose predictions can be differentiated in float inputs, at about twice the cost.
+
+        Gradients flow from `mean`, `bias`, `variance` and the intervals. None reach the model's weights.
+
+        Example:
+            >>> import torch
+            >>> import gapa_lightning as gl
+            >>> from gapa_lightning.datamodules import ToyDataModule
+            >>> data = ToyDataModule()
+            >>> model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+            >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+            >>> x = torch.zeros(5, 1, requires_grad=True)
+            >>> gapa.differentiable()(x).variance.sum().backward()
+            >>> x.grad.shape
+            torch.Size([5, 1])
+        """
+        self._check_weights()
+        if self._fitted.posterior.plan.sketched:
+            raise GAPAError(
+                "Gradients need exact variances: at most 32 outputs, not along tokens or pixels, and rows "
+                "that share no activations. Pick fewer outputs with output=."
+            )
+        with torch.inference_mode(False):
+            smooth = GAPA(frozen_copy(self.model), self._fitted, self._code)
+        smooth._kind = SmoothMethod
+        return smooth
+
+    def as_botorch(self) -> Any:
+        """This regression as a BoTorch `Model`, for a network that takes one tensor `(batch, inputs)`.
+
+        Its posterior is Gaussian, around the expected target and with the error that rows share. The rest of
+        `variance` is its observation noise.
+
+        Example:
+            >>> import torch
+            >>> import gapa_lightning as gl
+            >>> from gapa_lightning.datamodules import ToyDataModule
+            >>> data = ToyDataModule()
+            >>> model = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
+            >>> gapa = gl.fit(model, data.train_dataloader(), data.val_dataloader())
+            >>> gapa.as_botorch().posterior(torch.zeros(4, 3, 1)).mean.shape
+            torch.Size([4, 3, 1])
+        """
+        calibration, layout = self._fitted.calibration, self._fitted.posterior.plan.layout
+        if layout.task.has_classes:
+            raise GAPAError("as_botorch is for a regression, and this is a classifier. Use differentiable().")
+        if calibration.covariance is None:
+            raise no_covariance_error("as_botorch")
+        try:
+            from gapa_lightning.methods.gapa.surrogate import Surrogate
+        except ImportError as error:
+            raise GAPAError('BoTorch is missing. In a clone, run pip install ".[botorch]".') from error
+        whole = self._with(replace(calibration, covariance=calibration.covariance.whole()))
+        return Surrogate(whole.differentiable(), layout.channels)
 
     def export(
         self, example: Tensor | tuple[Tensor, ...] | Mapping[str, Tensor], *, level: float = 0.9

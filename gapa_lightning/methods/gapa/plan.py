@@ -1,6 +1,7 @@
 """What GAPA reads from a model, and one forward pass read that way."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -70,6 +71,9 @@ class Trace:
     shrink: Tensor | None = field(default=None, kw_only=True)
     # The input and the weight of the last linear layer.
     head: tuple[Tensor, Tensor] | None = field(default=None, kw_only=True)
+    # Whether all of this, gradients too, can be differentiated in the inputs.
+    smooth: bool = field(default=False, kw_only=True)
+    _sensitivities: dict[SiteKey, Tensor] = field(default_factory=dict, init=False)
 
     def pre(self, site: Site) -> Tensor:
         """The pre-activations `(batch, *positions, neurons)`, in float32 or better."""
@@ -77,6 +81,23 @@ class Trace:
 
     def post(self, site: Site) -> Tensor:
         return self._arranged(site, self.values[site.key].post)
+
+    def rounding(self, site: Site) -> float:
+        """A bound on the relative error of the pre-activations in half precision, and otherwise 0."""
+        dtype = self.values[site.key].pre.dtype
+        return torch.finfo(dtype).eps if dtype in (torch.bfloat16, torch.float16) else 0.0
+
+    def sensitivities(self, sites: list[Site]) -> list[Tensor]:
+        """`pull_back` of the one output, or of a fixed mix of several. Each is computed once."""
+        if missing := [site for site in sites if site.key not in self._sensitivities]:
+            cotangent, shape = torch.ones_like(self.output), self.output.shape[1:]
+            if math.prod(shape) > 1:
+                # No common mix of outputs, such as the sum of a softmax or a difference, is constant under it.
+                mix = torch.arange(math.prod(shape), device=cotangent.device).mul(2.4).cos() + 0.1
+                cotangent = cotangent * (mix + mix.sign() / 2).view(shape).to(cotangent)
+            gradients = self.pull_back(missing, cotangent)
+            self._sensitivities.update(zip((site.key for site in missing), gradients, strict=True))
+        return [self._sensitivities[site.key] for site in sites]
 
     def _arranged(self, site: Site, values: Tensor) -> Tensor:
         if site.rows == "ragged":
@@ -109,6 +130,7 @@ class Trace:
 
     def gradients(self, sites: list[Site], cotangent: Tensor, create_graph: bool = False) -> Sequence[Tensor]:
         values = [self.values[site.key] for site in sites]
+        create_graph = create_graph or self.smooth
         if self.shrink is None or create_graph:
             return pull(self.output, values, cotangent, create_graph)
         gradients = pull(self.output, values, (cotangent * self.shrink).to(cotangent))
@@ -129,15 +151,33 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     )
 
 
+class _SmoothTracer(Tracer):
+    """Autograd records from the inputs on, and the sites' values stay in its graph."""
+
+    def run(self, model: Callable[..., Any], inputs: Inputs) -> Any:
+        self.recording = self.twice = True
+        return super().run(model, inputs)
+
+    def _kept(self, key: SiteKey, values: Tensor) -> Tensor:
+        return values.clone()
+
+
 def trace(
-    network: BoundCall, names: Mapping[nn.Module, str], plan: Plan, inputs: Inputs, *, propagate: bool = True
+    network: BoundCall,
+    names: Mapping[nn.Module, str],
+    plan: Plan,
+    inputs: Inputs,
+    *,
+    propagate: bool | list[Site] = True,
+    smooth: bool = False,
 ) -> Trace:
-    """Run a `borrowed` model. With `propagate`, the output can be differentiated at the sites."""
+    """Run a `borrowed` model. With `propagate`, the output can be differentiated at all sites, or at these."""
     ragged = [site for site in plan.wanted.values() if site.rows == "ragged"]
-    differentiated = {site.key for site in (plan.sites if propagate else []) + ragged}
+    differentiated = {site.key for site in (plan.sites if propagate is True else propagate or []) + ragged}
     if plan.joint_site is not None and plan.joint_sequence and not plan.by_position:
         differentiated.add(plan.joint_site.key)
-    tracer = Tracer(names, plan.wanted, differentiated, twice=propagate and plan.sketched)
+    kind = _SmoothTracer if smooth else Tracer
+    tracer = kind(names, plan.wanted, differentiated, twice=propagate is True and plan.sketched)
     tracer.unpadded = declared_mask(inputs) if plan.by_position else None
     output = network.select(tracer.run(network.callee, inputs))
     shrink, device = None, output.device.type
@@ -147,7 +187,8 @@ def trace(
     ):
         size = output.detach().float().abs().nan_to_num(0, 0).amax().clamp_min(plan.output_size)
         shrink = (FLOAT16_OUTPUT / size).clamp_max(1).log2().floor().exp2()
-    seen = Trace(plan.layout.batched(output), output.detach(), tracer.values, shrink=shrink, head=tracer.head)
+    mean = output if smooth else output.detach()
+    seen = Trace(plan.layout.batched(output), mean, tracer.values, shrink=shrink, head=tracer.head, smooth=smooth)
     if ragged:
 
         def flat_gradients(cotangent: Tensor) -> list[Tensor]:

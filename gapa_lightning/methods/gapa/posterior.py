@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gapa_lightning.core.fitted import Calibration, Measurement
 from gapa_lightning.methods.gapa.distance import StoredVectors, joint_vectors
+from gapa_lightning.methods.gapa.features import Features
 from gapa_lightning.methods.gapa.neurons import NeuronGPs
 from gapa_lightning.methods.gapa.plan import Plan, Trace, without_autocast
 from gapa_lightning.methods.gapa.propagation import propagate
@@ -25,6 +26,8 @@ class Posterior(Record, schema="posterior"):
     extent: Tensor | None = None
     # The smallest hashes of the training rows, by which a repair recognises those rows.
     hashes: Tensor | None = None
+    # Of the covariance between rows.
+    features: Features | None = None
 
     @cached_property
     def tables(self) -> list[VarianceTable]:
@@ -33,20 +36,20 @@ class Posterior(Record, schema="posterior"):
     def neuron_variances(self, trace: Trace) -> list[Tensor]:
         return [table(trace.pre(site)) for table, site in zip(self.tables, self.plan.sites, strict=True)]
 
-    def measure(self, trace: Trace, pooled: bool = True) -> Measurement:
+    def measure(self, trace: Trace, pooled: bool = True, factored: bool = False) -> Measurement:
         """Without `pooled`, each class gets its own variance even where the plan could spare that."""
         plan, stored = self.plan, self.stored
         with without_autocast(trace.output.device):
             raw = propagate(
                 trace, plan if pooled else replace(plan, probes=None), self.neuron_variances(trace)
             )
+            factors = self.features.factors(trace, plan) if factored and self.features is not None else None
             if stored is None or plan.joint_site is None:
-                return Measurement(raw)
+                return Measurement(raw, factors=factors)
             vectors = joint_vectors(trace, plan)
-            points = stored.points(vectors.flatten(0, -2))
-            distance, features = stored.distance(points), stored.leading(points)
+            distance, features = stored.measure(vectors.flatten(0, -2), trace.rounding(plan.joint_site))
             if not plan.by_position:
-                return Measurement(raw, distance, features)
+                return Measurement(raw, distance, features, factors=factors)
             shape = vectors.shape[:2]
             distance, features, unpadded = (
                 distance.view(shape),

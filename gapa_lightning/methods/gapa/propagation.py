@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -34,19 +35,19 @@ def exact_variance(trace: Trace, sites: list[Site], variances: list[Tensor]) -> 
     """One backward pass for each output. Examples are independent, so one pass serves the whole batch."""
     output = trace.output
     columns = []
-    for unit in _unit_cotangents(output):
-        pairs = zip(trace.pull_back(sites, unit), variances, strict=True)
+    for gradients in _gradients_by_output(trace, sites):
+        pairs = zip(gradients, variances, strict=True)
         terms = [(g * v).mul_(g).sum(tuple(range(1, g.ndim))) for g, v in pairs]
         columns.append(functools.reduce(torch.add, terms))
     return (columns[0] if len(columns) == 1 else torch.stack(columns, 1)).view(output.shape)
 
 
-def _unit_cotangents(output: Tensor) -> list[Tensor]:
-    outputs = math.prod(output.shape[1:])
-    if outputs == 1:
-        return [torch.ones_like(output)]
+def _gradients_by_output(trace: Trace, sites: list[Site]) -> Iterable[list[Tensor]]:
+    output = trace.output
+    if (outputs := math.prod(output.shape[1:])) == 1:
+        return [trace.sensitivities(sites)]
     units = torch.eye(outputs, dtype=output.dtype, device=output.device)
-    return [unit.view(output.shape[1:]).expand_as(output).contiguous() for unit in units]
+    return (trace.pull_back(sites, u.view(output.shape[1:]).expand_as(output).contiguous()) for u in units)
 
 
 def sketched_variance(trace: Trace, sites: list[Site], variances: list[Tensor]) -> Tensor:

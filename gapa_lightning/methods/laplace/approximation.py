@@ -3,16 +3,19 @@
 import copy
 import dataclasses
 import time
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from gapa_lightning.core.evidence import LEAST_ROWS
 from gapa_lightning.core.fitting import validation_nll
 from gapa_lightning.core.measured import ValidationRows
 from gapa_lightning.core.tasks import TASKS
 from gapa_lightning.errors import GAPAError
+from gapa_lightning.methods.groups import group_means, grouped, k_means
 from gapa_lightning.observe.tracing.outputs import select_output
 from gapa_lightning.storage.records import Record
 
@@ -33,6 +36,10 @@ PRIOR_PRECISIONS = [10.0**power for power in range(-2, 7)]
 JACOBIAN_VALUES = 2**24
 KMEANS_VALUES = 2**26
 ELLA_ROWS, ELLA_EIGENVALUES = 500, 20
+# The covariance between rows goes through this many landmarks, found among this many rows.
+LANDMARKS, LANDMARK_ROWS = 64, 2048
+# A landmarks' direction with under this share of the largest variance holds only rounding.
+ROUNDING = 1e-5
 VALLA_BATCH, VALLA_PATIENCE, VALLA_LEARNING_RATE = 100, 5, 0.01
 
 
@@ -68,6 +75,8 @@ class Approximation:
     tuning_rows, round_steps = 2048, 50
     # Whether the score is the Student-t loss, which GAPA-Variational is judged by under learned noise.
     robust = False
+    # Scaled inputs, each the mean of at least ten training rows.
+    landmarks: Tensor | None = None
 
     def __init__(
         self,
@@ -108,10 +117,43 @@ class Approximation:
         # The public call gives a classifier's probabilities, not the variances of its logits.
         return self.estimator._glm_predictive_marginals(z)[1]
 
+    def factors(self, x: Tensor) -> Tensor:
+        """Of the posterior's own covariance `C`, by Nyström's rule: `C(x, Z) C(Z, Z)^(-1/2)` for landmarks `Z`."""
+        assert self.landmarks is not None
+        parts = [
+            self._covariance(torch.cat([z, self.landmarks]))[: len(z), len(z) :] @ self._whitener
+            for z in self.units.scaled(x).split(min(self.rows, 2 * LANDMARKS))
+        ]
+        return torch.cat(parts).float()
+
+    @cached_property
+    def _whitener(self) -> Tensor:
+        assert self.landmarks is not None
+        variances, directions = torch.linalg.eigh(self._covariance(self.landmarks))
+        variances = variances.clamp_min(0) + ROUNDING * variances[-1] + 1e-30
+        return directions * variances.rsqrt() @ directions.T
+
+    def _covariance(self, z: Tensor) -> Tensor:
+        """Between rows, as a mean over the outputs."""
+        if self.method in ("ella", "valla"):
+            joint = self.estimator.predictive_moments(z, joint=True)[1]
+        else:
+            joint = self.estimator._glm_predictive_distribution(z, joint=True)[1]
+        outputs = len(joint) // len(z)
+        return joint.detach().view(len(z), outputs, len(z), outputs).diagonal(0, 1, 3).double().mean(2)
+
+    def _place_landmarks(self, z: Tensor) -> None:
+        # Their Jacobians join those of every batch.
+        if count := min(LANDMARKS, len(z) // LEAST_ROWS, max(8, 4 * self.rows)):
+            points = z.reshape(len(z), -1).cpu().double()
+            means = group_means(points, grouped(points, k_means(points, count)), count)
+            self.landmarks = means.view(count, *z.shape[1:]).to(z)
+
     def fit(self, x: Tensor, y: Tensor, val_x: Tensor, val: ValidationRows, seconds: float | None) -> None:
         """`y` is `(rows, outputs)`, or `(rows, 1)` for classes. Both sets of rows are in random order."""
         y = y[:, 0] if TASKS[self.task].has_classes else y / self.units.noise
         data = TensorDataset(self.units.scaled(x), y)
+        self._place_landmarks(data.tensors[0][:LANDMARK_ROWS])
         if self.method == "valla":
             self._train_valla(data, val_x, val, seconds)
         else:

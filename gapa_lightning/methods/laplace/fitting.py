@@ -54,6 +54,7 @@ def fit_laplace(setup: Study, train: Reader, options: LaplaceOptions, trials: Tr
     tuning = _tuning_rows(LaplaceMethod(network, layout, hashes=hashes), val, request)
     approximation, points, weights = _approximated(setup, options, training, tuning)
     method = LaplaceMethod(network, layout, approximation, hashes, extent)
+    method.all_factors = not layout.task.has_classes
     found = read_validation(method, val, Ranks(), request)
     check_result(layout.task, found.rows, setup.found)
     fitted = FittedLaplace(
@@ -67,6 +68,7 @@ def fit_laplace(setup: Study, train: Reader, options: LaplaceOptions, trials: Tr
         setup.splitter.checked_call(setup.val.ranks),
         network.output,
         hashes[:STORED_HASHES].clone(),
+        approximation.landmarks,
     )
     return fitted._map(Tensor.detach)
 

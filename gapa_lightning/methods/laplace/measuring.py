@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gapa_lightning.core.fitted import Measurement
 from gapa_lightning.core.layout import OutputLayout
+from gapa_lightning.core.prediction.deferred import Deferred
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.laplace.approximation import Approximation
@@ -18,6 +19,9 @@ from gapa_lightning.observe.tracing.call import BoundCall
 
 class LaplaceMethod(Method):
     """Without an approximation it measures the network alone, and every variance is zero."""
+
+    # Whether the factors, which cost more than the variance, may wait until a prediction is asked for them.
+    deferring = False
 
     def __init__(
         self,
@@ -41,9 +45,20 @@ class LaplaceMethod(Method):
         raw = (
             torch.zeros_like(output) if self.approximation is None else self.approximation.variance(x.clone())
         )
-        return Measured(
-            mean, output, Measurement(raw.view(output.shape)), x.reshape(len(x), x.shape[1:].numel())
-        )
+        measurement = Measurement(raw.view(output.shape), factors=self._factors(x))
+        return Measured(mean, output, measurement, x.reshape(len(x), x.shape[1:].numel()))
+
+    def _factors(self, x: Tensor) -> Any:
+        approximation = self.approximation
+        if approximation is None or approximation.landmarks is None or not (self.all_factors or self.deferring):
+            return None
+        kept = x.clone()
+
+        def factors() -> Tensor:
+            with self.running():
+                return approximation.factors(kept)
+
+        return factors() if self.all_factors else Deferred(factors)
 
 
 def only_input(inputs: Inputs) -> Tensor:

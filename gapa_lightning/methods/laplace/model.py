@@ -44,6 +44,8 @@ class FittedLaplace(Record, schema="laplace"):
     output: Any
     # The smallest hashes of the training rows, by which a repair recognises those rows.
     hashes: Tensor | None
+    # For the covariance between rows.
+    landmarks: Tensor | None = None
 
 
 class Laplace(Calibrated):
@@ -58,7 +60,10 @@ class Laplace(Calibrated):
         self._fitted = fitted.to(device_of(network.model))
 
     def __call__(self, x: Tensor) -> AnyPrediction:
-        return self._method().predict(self._fitted.calibration, Inputs((x,)))
+        method, covariance = self._method(), self._fitted.calibration.covariance
+        if covariance is not None and not method.layout.task.has_classes:
+            method.deferring, method.all_factors = True, covariance.evidence is not None
+        return method.predict(self._fitted.calibration, Inputs((x,)))
 
     @cached_property
     def _approximation(self) -> Approximation:
@@ -76,6 +81,7 @@ class Laplace(Calibrated):
             settings = fitted.method, fitted.layout.task_name, fitted.units._map(cast), selected(network)
             approximation = Approximation(network.module, *settings, fitted.points, fitted.weights)
             approximation.estimator.load_state_dict(pytree.tree_map_only(Tensor, cast, fitted.estimator))
+        approximation.landmarks = None if fitted.landmarks is None else fitted.landmarks.to(dtype)
         return approximation
 
     def _method(self) -> LaplaceMethod:

@@ -5,6 +5,7 @@ import gapa_lightning as gl
 from gapa_lightning.datamodules import ToyDataModule
 from gapa_lightning.methods.gapa.distance import store_vectors
 from gapa_lightning.methods.gapa.embedding import fit_embedding
+from gapa_lightning.methods.groups import grouped, k_means
 from gapa_lightning.metrics import UnfamiliarAUROC
 from tests.support import loader, mlp
 
@@ -59,9 +60,49 @@ def test_the_distance_is_to_the_nearest_centre_and_centres_cover_better_than_row
     sample, fresh = (torch.randn(4000, rank) @ torch.randn(rank, 30)).split(3000)
     stored = store_vectors(sample, 40, classifier)
     points, rows = (stored.embedding(h) - stored.centre for h in (fresh, sample[:40]))
-    nearest = torch.cdist(points.double(), stored.vectors.double()).amin(1).float()
+    metric = stored.metric.double()
+    nearest = torch.cdist(points.double() @ metric, stored.vectors.double() @ metric).amin(1).float()
     torch.testing.assert_close(stored.distance(points), nearest.clamp_min(1e-5), rtol=1e-3, atol=1e-4)
-    assert nearest.square().mean() < 0.85 * torch.cdist(points, rows).amin(1).square().mean()
+    to_rows = torch.cdist(points.double() @ metric, rows.double() @ metric).amin(1)
+    assert nearest.square().mean() < 0.85 * to_rows.square().mean()
+
+
+@pytest.mark.parametrize("rows", [10, 19, 200, 1000])
+def test_no_stored_vector_stands_for_fewer_than_ten_rows(rows):
+    points = torch.randn(rows, 3) ** 3
+    group = grouped(points, k_means(points, rows // 10))
+    assert group.bincount(minlength=rows // 10).min() >= 10
+    model, x = mlp(), points + torch.randn(rows, 3)
+    stored = fitted(model, x, torch.randn(50, 3), noise="gaussian")._fitted.posterior.stored
+    own = stored.embedding(model[0](x).detach()) - stored.centre
+    assert len(stored.vectors) == rows // 10
+    assert torch.cdist(own.double(), stored.vectors.double()).min() > 1e-3
+
+
+def test_under_ten_training_rows_leave_no_vector():
+    assert fitted(mlp(), torch.randn(9, 3), torch.randn(50, 3))._fitted.posterior.stored is None
+
+
+def test_groups_tell_unfamiliar_rows_as_well_as_the_rows_themselves_would():
+    place = 3 * torch.rand(1600, 2)
+    x = torch.cat([place, place.sin(), (place[:, :1] * place[:, 1:]).cos()], 1) + 0.02 * torch.randn(1600, 5)
+    known, real = x[:600], x[600:]
+    strange, stored = torch.stack([c[torch.randperm(1000)] for c in real.T], 1), store_vectors(known, 1000, False)
+
+    def auroc(score):
+        return float((score(strange) > score(real)[:, None]).float().mean())
+
+    by_rows = auroc(lambda h: torch.cdist(stored.embedding(h), stored.embedding(known)).amin(1))
+    assert auroc(lambda h: stored.measure(h)[0]) > by_rows - 0.005
+
+
+@pytest.mark.parametrize("draw", [torch.randn, lambda *shape: torch.randint(7, shape) / 3])
+def test_half_precision_does_not_make_familiar_rows_novel(draw):
+    gapa, x = fitted(mlp(1, width=64), draw(2000, 1), draw(390, 1), noise="gaussian"), draw(2000, 1)
+    exact = (gapa(x).novelty > 0.95).float().mean()
+    with torch.autocast("cpu", torch.bfloat16):
+        assert abs((gapa(x).novelty > 0.95).float().mean() - exact) < 0.02
+        assert gapa(x[:5] + 9).novelty.min() == 1
 
 
 @pytest.mark.parametrize("rank", [8, 600])

@@ -1,0 +1,42 @@
+"""Cutting a sample into groups of at least ten near rows, so that no stored vector gives one row away."""
+
+import torch
+from torch import Tensor
+
+from gapa_lightning.core.evidence import LEAST_ROWS
+
+KMEANS_STEPS, CLAIM_STEPS, ROWS_AT_ONCE = 5, 2, 512
+
+
+def grouped(points: Tensor, centres: Tensor) -> Tensor:
+    """Each point's group, `(rows,)`. There must be ten points for each of these first centres."""
+    for _ in range(CLAIM_STEPS):
+        group, taken = _nearest(points, centres), points.new_zeros(len(points))
+        norms = points.square().sum(1)
+        # Small groups claim their ten first, since few other points are near them.
+        for numbers in group.bincount(minlength=len(centres)).argsort(stable=True).split(ROWS_AT_ONCE):
+            distances = torch.addmm(norms, centres[numbers], points.T, alpha=-2)
+            for number, row in zip(numbers.tolist(), distances, strict=True):
+                claimed = row.add_(taken).topk(LEAST_ROWS, largest=False, sorted=False).indices
+                group[claimed], taken[claimed] = number, torch.inf
+        centres = group_means(points, group, len(centres))
+    return group
+
+
+def group_means(points: Tensor, group: Tensor, count: int) -> Tensor:
+    """A group with no points gets NaN."""
+    sums = points.new_zeros(count, *points.shape[1:]).index_add_(0, group, points)
+    return sums / group.bincount(minlength=count).view(-1, *[1] * (points.ndim - 1))
+
+
+def k_means(points: Tensor, count: int) -> Tensor:
+    centres = points[:count].clone()
+    for _ in range(KMEANS_STEPS if len(points) > count else 0):
+        means = group_means(points, _nearest(points, centres), count)
+        centres = centres.where(means.isnan(), means)
+    return centres
+
+
+def _nearest(points: Tensor, centres: Tensor) -> Tensor:
+    norms = centres.square().sum(1)
+    return torch.cat([torch.addmm(norms, p, centres.T, alpha=-2).min(1)[1] for p in points.split(ROWS_AT_ONCE)])
