@@ -111,6 +111,7 @@ def read_validation(
     if not layout.task.has_classes:
         found = _without_markers(found, method, request)
         check_rows(len(found.rows.place), least, "validation")
+    found = replace(found, factors=Sample.merged([share.factors for share in shares]))
     if method.hashes is not None:
         (values,) = Sample.merged([share.values for share in shares])
         found = _only(found, new_places(layout.task, found.rows, method.hashes.cpu(), values, least))
