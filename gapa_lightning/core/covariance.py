@@ -31,6 +31,8 @@ class Covariance(Record, schema="covariance"):
     Attributes:
         scale: Turns an inner product of factors into a covariance, in units of the rows' own noise.
         constant: The variance of an error that all rows have alike: the calibration's own.
+        pattern: `(channels, rank)`. Its product with a row's factors is the error that validation rows like
+            it showed. It counts as one more error of that size, since groups often follow such a pattern.
         entity_share: The share of their own noise that the rows of one entity have in common.
         edge: The leverage beyond which error bars widen. None where they do not.
         evidence: What `update` has added.
@@ -38,6 +40,7 @@ class Covariance(Record, schema="covariance"):
 
     scale: Tensor
     constant: Tensor
+    pattern: Tensor
     entity_share: Tensor
     edge: float | None = None
     evidence: Evidence | None = None
@@ -45,7 +48,7 @@ class Covariance(Record, schema="covariance"):
     @classmethod
     def plain(cls) -> "Covariance":
         """The method's own, for any number of channels."""
-        return cls(torch.ones(1), torch.zeros(1), torch.zeros(1))
+        return cls(torch.ones(1), torch.zeros(1), torch.zeros(1, 1), torch.zeros(1))
 
     @classmethod
     def fit(cls, factors: Tensor, scores: Tensor, residuals: Tensor, group: Tensor | None) -> "Covariance":
@@ -54,17 +57,19 @@ class Covariance(Record, schema="covariance"):
         scores = scores.double().clamp(-LARGEST_SCORE, LARGEST_SCORE)
         scores, factors = (scores - scores.nanmean(0)).nan_to_num(0), factors.double()
         entity = torch.arange(len(scores)) if group is None else group.unique(return_inverse=True)[1]
-        scale = torch.cat([_scale(factors[k], u[k]) for k, u in zip(known.T, scores.T, strict=True)])
+        fits = [_shared(factors[k], u[k]) for k, u in zip(known.T, scores.T, strict=True)]
+        scale, pattern = (torch.stack(part).float() for part in zip(*fits, strict=True))
         # An offset too small for the law to correct is still there, and is known only to its standard error.
         offset, rows = residuals.double().nanmean(0).nan_to_num(0), known.sum(0).clamp_min(1)
         error = _summed((residuals - offset).nan_to_num(0), entity).square().sum(0) / rows.square()
         constant = offset.square() + error.maximum(1 / rows)
-        return cls(scale.float(), constant.float(), _entity_share(scores, known, entity).float())
+        return cls(scale, constant.float(), pattern, _entity_share(scores, known, entity).float())
 
     def prior_loadings(self, factors: Tensor) -> Tensor:
-        """`(rows, channels, rank + 1)` for `(rows, rank)`."""
+        """`(rows, channels, rank + 2)` for `(rows, rank)`."""
         scaled = factors[:, None] * self.scale.to(factors).sqrt()[:, None]
-        return torch.cat([scaled, self.constant.to(factors).sqrt().expand(scaled.shape[:2])[..., None]], 2)
+        seen = (factors[:, None] * self.pattern.to(factors)).sum(2, True)
+        return torch.cat([scaled, seen, self.constant.to(factors).sqrt()[:, None].expand_as(seen)], 2)
 
     def loadings(self, factors: Tensor) -> Tensor:
         """The same for the part of the shared error that is still unknown."""
@@ -119,21 +124,24 @@ def _widening(size: Tensor, edge: float, power: float = 2 * POWER) -> Tensor:
     return (size / edge).clamp(1, MOST_WIDENING ** (1 / power)).pow(power)
 
 
-def _scale(factors: Tensor, scores: Tensor) -> Tensor:
-    """`(1,)`: its posterior mean. Where few rows cannot rule out a large scale, that errs on the wide side."""
+def _shared(factors: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
+    """One channel's scale and pattern, as posterior means. With few rows that errs on the wide side."""
     leverage, total = factors.square().sum(1), scores.square().sum()
     if not (leverage.sum() > 0 and total > 0):
-        return factors.new_ones(1)
+        return factors.new_ones(()), factors.new_zeros(factors.shape[1])
     # A far row's score has variance 1 like any other, so it says no more than its direction.
     usual = leverage[leverage > 0].median()
     factors = factors * (LARGEST_SCORE**2 * usual / leverage).clamp_max(1).sqrt()[:, None]
     strengths, directions = torch.linalg.eigh(factors.T @ factors)
     scales = torch.logspace(*SCALES, dtype=torch.float64) / usual
     gained = scales[:, None] * strengths.clamp_min(0)
-    explained = scales * ((scores @ factors @ directions).square() / (1 + gained)).sum(1)
+    pull = scores @ factors @ directions
+    means = scales[:, None] * pull / (1 + gained)
+    explained = means @ pull
     # The marginal likelihood, with the size of the noise at its best.
     losses = len(scores) * (1 - explained / total).clamp_min(1e-12).log() + gained.log1p().sum(1)
-    return ((-losses / 2).softmax(0) @ scales)[None]
+    chances = (-losses / 2).softmax(0)
+    return chances @ scales, directions @ (chances @ means)
 
 
 def _entity_share(scores: Tensor, known: Tensor, entity: Tensor) -> Tensor:

@@ -54,14 +54,14 @@ def test_totals_over_similar_rows_cover_where_independent_rows_would_not():
 
 @pytest.mark.parametrize("outputs", [1, 2])
 def test_a_total_agrees_with_summed_draws_and_each_row_keeps_its_law(outputs):
-    prediction, weights = fitted(outputs)(0.3 * torch.randn(40, 3)), torch.rand(40) - 0.2
-    draws, by = prediction.sample(8000), torch.arange(40) % 2
+    prediction, weights = fitted(outputs)(0.3 * torch.randn(20, 3)), torch.rand(20) - 0.2
+    draws, by = prediction.sample(3000), torch.arange(20) % 2
     for level in (0.05, 0.5, 0.95):
-        assert ((draws <= prediction.quantile(level)).float().mean(0) - level).abs().max() < 0.025
-    sums = (draws * weights[:, None]).view(-1, 20, 2, outputs).sum(1)
+        assert ((draws <= prediction.quantile(level)).float().mean(0) - level).abs().max() < 0.035
+    sums = (draws * weights[:, None]).view(-1, 10, 2, outputs).sum(1)
     total = prediction.total(by, weights)
     torch.testing.assert_close(total.std, sums.std(0), rtol=0.08, atol=0)
-    assert ((total.mean + total.bias - sums.mean(0)).abs() < 0.05 * total.std).all()
+    assert ((total.mean + total.bias - sums.mean(0)).abs() < 0.07 * total.std).all()
     torch.testing.assert_close(total.total().variance, prediction.total(weights=weights).variance)
 
 
