@@ -1,7 +1,7 @@
 """What a method measures, and the one calibration that `predicting.py` applies to it."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import field, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from gapa_lightning.core.bounds import Bounds
 from gapa_lightning.core.conformal import ClassScores, Conformal
 from gapa_lightning.core.copula import Copula
 from gapa_lightning.core.drift import Drift
+from gapa_lightning.core.covariance import Covariance
 from gapa_lightning.core.familiarity import Familiarity
 from gapa_lightning.core.missing import Missing
 from gapa_lightning.core.noise.law import NoiseLaw
@@ -32,12 +33,15 @@ class Measurement(NamedTuple):
         distance: From the training data: `(batch,)`, or `(batch, positions)`.
         features: What else the noise may depend on, with one more axis than `distance`.
         unpadded: A distance for each position again, with NaN at padding.
+        factors: `(batch, rank)`. Their inner products are the posterior covariances between rows, in units
+            of the noise variance. All outputs share them.
     """
 
     raw: Tensor
     distance: Tensor | None = None
     features: Tensor | None = None
     unpadded: Tensor | None = None
+    factors: Tensor | None = None
 
 
 class Calibration(Record, schema="calibration"):
@@ -57,6 +61,7 @@ class Calibration(Record, schema="calibration"):
     conformal: Conformal | None = None
     bounds: Bounds | None = None
     copula: Copula | None = None
+    covariance: Covariance | None = field(default=None, kw_only=True)
     # A classifier's.
     offsets: Tensor | None = None
     class_scores: ClassScores | None = None

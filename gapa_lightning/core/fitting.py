@@ -10,6 +10,7 @@ from gapa_lightning.core.bounds import extent_of
 from gapa_lightning.core.checks import check_channels
 from gapa_lightning.core.conformal import Conformal
 from gapa_lightning.core.copula import Copula
+from gapa_lightning.core.covariance import Covariance, widening_edge
 from gapa_lightning.core.familiarity import Familiarity
 from gapa_lightning.core.fitted import FLOOR, Calibration, Measurement
 from gapa_lightning.core.layout import OutputLayout
@@ -17,6 +18,9 @@ from gapa_lightning.core.measured import ValidationRows
 from gapa_lightning.core.predicting import predict
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.core.tasks.base import Request, Task
+
+# How many rows say where the error bars begin to widen.
+EDGE_ROWS = 2**15
 
 
 @torch.inference_mode(False)
@@ -27,6 +31,7 @@ def fit_calibration(
     spread: float | None = None,
     examples: ValidationRows | None = None,
     more: ValidationRows | None = None,
+    factored: ValidationRows | None = None,
 ) -> Calibration:
     """Fit θ and the noise law, then score the reserved rows for conformal prediction.
 
@@ -34,6 +39,7 @@ def fit_calibration(
         spread: The size of the training data in the distance's units. Given, the distance adds variance.
         examples: Whole examples in the output's shape, where `rows` are positions and they have one shape.
         more: Further rows for θ and the noise law alone.
+        factored: Some of `rows`, with their factors.
     """
     task, shape = layout.task, layout.channel_shape
     task.check_request(request, layout.channels)
@@ -47,6 +53,10 @@ def fit_calibration(
     fitting = screened[~rows.reserved]
     fitting = fitting if more is None else fitting.joined(task.screened(more))
     fitted, reserved = _fit(task, fitting, request, spread), rows[rows.reserved]
+    if factored is not None and not task.has_classes:
+        widened = None if spread is None else screened[~rows.reserved][:EDGE_ROWS]
+        factored = task.screened(factored)[~factored.reserved].distinct
+        fitted = replace(fitted, covariance=_covariance(fitted, layout, factored, widened, request.earlier))
     prediction = predicted_rows(fitted, layout, reserved)
     scores = prediction._nonconformity(reserved.target)
     conformal = Conformal.from_scores(scores.reshape(-1, *shape) if scores.ndim > 1 else scores)
@@ -101,13 +111,35 @@ def predicted_rows(calibration: Calibration, layout: OutputLayout, rows: Validat
     return _predicted(flat, OutputLayout(layout.task_name, 2, [layout.channels], False), rows)
 
 
+def _covariance(
+    fitted: Calibration,
+    layout: OutputLayout,
+    rows: ValidationRows,
+    widened: ValidationRows | None,
+    earlier: Calibration | None,
+) -> Covariance:
+    """`widened` are the rows that place the edge, for a method whose own variance does not grow far out."""
+    assert rows.factors is not None
+    prediction, before = predicted_rows(fitted, layout, rows), earlier and earlier.covariance
+    residuals = (rows.target - prediction.mean - prediction.bias) / prediction.std
+    covariance = Covariance.fit(rows.factors, prediction._score(rows.target), residuals, rows.group)
+    if before and rows.group is None:
+        covariance = replace(covariance, entity_share=before.entity_share)
+    if widened is None or widened.leverage is None:
+        return covariance
+    scores = predicted_rows(fitted, layout, widened)._score(widened.target)
+    return replace(covariance, edge=widening_edge(widened.leverage[:, 0], scores))
+
+
 def _predicted(fitted: Calibration, layout: OutputLayout, rows: ValidationRows) -> AnyPrediction:
     distance = None if rows.distance is None else rows.distance.squeeze(1)
     by_position = distance if distance is not None and distance.ndim > 1 else None
     features = rows.features
     if by_position is not None and features is not None:
         features = features.view(*by_position.shape, -1)
-    measured = Measurement(rows.raw.double(), distance, features, by_position)
+    # Until an update, a row's own law depends only on the length of its factors.
+    factors = rows.leverage.sqrt() if rows.factors is None and rows.leverage is not None else rows.factors
+    measured = Measurement(rows.raw.double(), distance, features, by_position, factors)
     prediction = predict(fitted, layout, rows.output.double(), measured, rows.position)
     return prediction if rows.log_counts is None else replace(prediction, _offsets=rows.log_counts)
 

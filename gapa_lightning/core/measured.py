@@ -57,6 +57,11 @@ class ValidationRows:
         return replace(self, **{name: part[rows] for name, part in parts.items()})
 
     @property
+    def distinct(self) -> "ValidationRows":
+        """Without the copies that stand for a row's weight. The rows must be whole examples."""
+        return self[self.place.diff(prepend=self.place[:1] - 1) != 0]
+
+    @property
     def reserved(self) -> Tensor:
         return is_reserved(self.units)
 

@@ -19,6 +19,8 @@ def updated(calibration: Calibration, layout: OutputLayout, rows: ValidationRows
     covariance = calibration.covariance or (Covariance.plain() if has_classes else None)
     if covariance is None or rows.factors is None:
         raise no_covariance_error("update")
+    rows = rows.distinct
+    assert rows.factors is not None
     prediction, factors = predicted_rows(calibration.to("cpu"), layout, rows), rows.factors
     if has_classes:
         factors = factors * _doubt(prediction, len(factors)).sqrt()[:, None]

@@ -81,15 +81,26 @@ class Regression(Task, name="regression"):
         if fitted.drift is not None:
             growth = fitted.drift.scale.square().to(variance.dtype)
             variance, added = variance * growth, added * growth
+        covariance, factors, moved = fitted.covariance, batch.factors, None
+        if covariance is not None and factors is not None and covariance.edge is not None:
+            widened = variance * covariance.widening(factors).view([-1, *[1] * (mean.ndim - 1)][: mean.ndim])
+            variance, added = widened, added + (widened - variance)
         if floor is not None:
             variance, added = variance + floor, added + floor
+        if covariance is not None and factors is not None:
+            shared |= {"_covariance": covariance, "_factors": factors}
+            if batch.common is not None:
+                shared["_common"] = batch.common / variance
+            if covariance.evidence is not None:
+                left, moved = (part.view(mean.shape).to(variance) for part in covariance.learnt(factors))
+                variance, added, moved = variance * left, added * left, moved * variance.sqrt()
         if given is None:
-            if fitted.bounds is None and fitted.drift is None:
+            if fitted.bounds is None and fitted.drift is None and moved is None:
                 return RegressionPrediction(mean, variance, added, _noise=fitted.noise, **shared)
             slopes, bias = variance.new_ones(()).expand(*variance.shape, KNOTS), torch.zeros_like(variance)
         if fitted.drift is not None:
             bias = bias + fitted.drift.shift.to(bias.dtype)
-        std = variance.sqrt()
+        std, bias = variance.sqrt(), bias if moved is None else bias + moved
         shift = bias / std
         if fitted.bounds is not None:
             low, high = ((end.to(std.dtype) - seen.mean) / std for end in fitted.bounds.at(mean).ends)
