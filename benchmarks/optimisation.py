@@ -59,7 +59,9 @@ def search(name, seed, surrogate):
         acquisition = qLogExpectedImprovement(surrogate(x, y, seed), y.max(), sampler)
         if name == "hartmann":
             bounds, options = torch.tensor([[-2.0] * 6, [2.0] * 6]).double(), {"maxiter": 30}
-            new = optimize_acqf(acquisition, bounds, ROUND, 2, 64, options, retry_on_optimization_warning=False)
+            new = optimize_acqf(
+                acquisition, bounds, ROUND, 2, 64, options, retry_on_optimization_warning=False
+            )
         else:
             new = optimize_acqf_discrete(acquisition, ROUND, pool[torch.cdist(pool, x).amin(1) > 1e-6])
         x = torch.cat([x, new[0]])
@@ -74,7 +76,9 @@ def main():
     _, axes = plt.subplots(1, len(args.tables), figsize=(9, 3), layout="constrained", squeeze=False)
     for name, axis in zip(args.tables, axes[0], strict=True):
         runs = {k: torch.stack([search(name, seed, v) for seed in args.seeds]) for k, v in surrogates.items()}
-        report({(seed, 0): {k: float(v[n, -1]) for k, v in runs.items()} for n, seed in enumerate(args.seeds)}, 3)
+        report(
+            {(seed, 0): {k: float(v[n, -1]) for k, v in runs.items()} for n, seed in enumerate(args.seeds)}, 3
+        )
         for label, regrets in runs.items():
             axis.plot(range(1, regrets.shape[1] + 1), regrets.mean(0), label=label)
         axis.set(title=name.title(), xlabel="Evaluations", ylabel="Regret")

@@ -90,14 +90,20 @@ def digits(seed, strategies):
     data.setup()
     order = torch.randperm(55_000, generator=torch.Generator().manual_seed(seed))[: 2 * POOL]
     rows = {"train": order, "val": slice(VALIDATION), "test": slice(None)}
-    pool, validation, test = ((data.splits[k][0][r].flatten(1), data.splits[k][1][r]) for k, r in rows.items())
+    pool, validation, test = (
+        (data.splits[k][0][r].flatten(1), data.splits[k][1][r]) for k, r in rows.items()
+    )
 
     def fit(x, y):
         return train(x, y, seed, None, 200, 10, F.cross_entropy)
 
     first, models = fit(pool[0][:200], pool[1][:200]), {"random": fit(pool[0][:1000], pool[1][:1000])}
-    models |= {k: rounds(choose, fit, first, pool, validation, 200, 4)[-1] for k, choose in strategies.items()}
-    return {k: 100 * float((model(test[0]).argmax(1) == test[1]).float().mean()) for k, model in models.items()}
+    models |= {
+        k: rounds(choose, fit, first, pool, validation, 200, 4)[-1] for k, choose in strategies.items()
+    }
+    return {
+        k: 100 * float((model(test[0]).argmax(1) == test[1]).float().mean()) for k, model in models.items()
+    }
 
 
 def main():

@@ -47,7 +47,11 @@ def figures(prediction, x, y):
 def picture(prediction, x, y, path):
     group = clusters(x)
     total, sizes = prediction.total(group), group.bincount()[:, None]
-    centre, truth, order = total.mean + total.bias, summed(y, group), total.std[:, 0].div(sizes[:, 0]).argsort()
+    centre, truth, order = (
+        total.mean + total.bias,
+        summed(y, group),
+        total.std[:, 0].div(sizes[:, 0]).argsort(),
+    )
     _, axes = plt.subplots(1, 2, figsize=(9, 3), sharey=True, layout="constrained")
     intervals = {"Rows taken as independent": independent(prediction, group), "total": total.interval(0.9)}
     for axis, (title, ends) in zip(axes, intervals.items(), strict=True):

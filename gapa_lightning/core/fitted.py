@@ -13,8 +13,8 @@ from gapa_lightning.core.alarm import Alarm
 from gapa_lightning.core.bounds import Bounds
 from gapa_lightning.core.conformal import ClassScores, Conformal
 from gapa_lightning.core.copula import Copula
-from gapa_lightning.core.drift import Drift
 from gapa_lightning.core.covariance import Covariance
+from gapa_lightning.core.drift import Drift
 from gapa_lightning.core.familiarity import Familiarity
 from gapa_lightning.core.missing import Missing
 from gapa_lightning.core.noise.law import NoiseLaw

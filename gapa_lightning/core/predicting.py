@@ -58,7 +58,9 @@ def predict(
         position = _steps(noise, layout, mean)
     total = layout.task.pooled(added, layout.class_axis) + constant
     seen = Conditions(mean, raw, total, distance, unfamiliar, features, position)
-    batch = OutputBatch(seen, added, floor, layout.positional, layout.class_axis, layout.link, factors, common)
+    batch = OutputBatch(
+        seen, added, floor, layout.positional, layout.class_axis, layout.link, factors, common
+    )
     return layout.task.predict(calibration, batch, **shared)
 
 

@@ -50,7 +50,9 @@ class Pool:
     def chosen(self, progress: bool) -> Tensor:
         """The rows' positions, best first."""
         if self.count > self.rows:
-            raise GAPAError(f"The pool has {self.rows} rows, so {self.count} cannot be chosen. Ask for fewer.")
+            raise GAPAError(
+                f"The pool has {self.rows} rows, so {self.count} cannot be chosen. Ask for fewer."
+            )
         self._trim()
         _, positions, loadings = self._parts[0]
         return positions[greedy(loadings, torch.as_tensor(self.moment), self.count, progress)]

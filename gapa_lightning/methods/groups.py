@@ -39,4 +39,6 @@ def k_means(points: Tensor, count: int) -> Tensor:
 
 def _nearest(points: Tensor, centres: Tensor) -> Tensor:
     norms = centres.square().sum(1)
-    return torch.cat([torch.addmm(norms, p, centres.T, alpha=-2).min(1)[1] for p in points.split(ROWS_AT_ONCE)])
+    return torch.cat(
+        [torch.addmm(norms, p, centres.T, alpha=-2).min(1)[1] for p in points.split(ROWS_AT_ONCE)]
+    )

@@ -218,7 +218,9 @@ class Calibrated(ABC):
         with torch.inference_mode(False):
             method, request = self._method(), self._request()
             if (calibration := request.earlier) is None:
-                raise GAPAError("There is no calibration to update. Fit with validation data, or recalibrate.")
+                raise GAPAError(
+                    "There is no calibration to update. Fit with validation data, or recalibrate."
+                )
             method.all_factors = True
             with method.running():
                 rows, widening = _with_widening(self._rows(loader), calibration)

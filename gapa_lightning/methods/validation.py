@@ -183,7 +183,9 @@ class _Collected:
         columns["hashes"] = hashes.to(output.device)[:, None, None]
         if (factors := measured.measurement.factors) is not None:
             columns["leverage"] = factors.square().sum(1)[:, None, None]
-            self.factors.add(sample_keys(batch.place, 1, labelled), batch.place.to(factors.device)[:, None], factors)
+            self.factors.add(
+                sample_keys(batch.place, 1, labelled), batch.place.to(factors.device)[:, None], factors
+            )
         if measured.measurement.unpadded is not None:
             columns["example_distance"] = measured.measurement.unpadded.nanmean(1)[:, None, None]
         self._add_rows(_binned(columns) if self.binning else columns, labelled, batch.place)

@@ -119,7 +119,9 @@ def test_the_rows_of_one_entity_share_the_error_that_validation_entities_showed(
     prediction = gl.RegressionPrediction(0 * ones, ones, ones, _factors=0 * ones, _covariance=alone, _axes=2)
     assert float(prediction.total().variance) == pytest.approx(10)
     assert float(prediction.total(entities=group[:10]).variance) == pytest.approx(10 + 2 * 20 * 0.6)
-    assert float(prediction._with(_entities=group[:10]).sample(20000).sum(1).var()) == pytest.approx(34, rel=0.05)
+    assert float(prediction._with(_entities=group[:10]).sample(20000).sum(1).var()) == pytest.approx(
+        34, rel=0.05
+    )
 
 
 def test_evidence_is_the_posterior_of_a_dense_gp_in_any_number_of_steps():
@@ -216,7 +218,9 @@ def test_error_bars_widen_with_leverage_only_beyond_most_validation_rows():
     gapa = gl.fit(model, [rows(model, 600)], [rows(model, 300)], noise="gaussian")
     calibration, x = gapa._fitted.calibration, torch.randn(1000, 3)
     plain = copy.copy(gapa)._with(replace(calibration, covariance=None))
-    inside, beyond = (gapa(part).variance / plain(part).variance for part in (x, x + torch.tensor([2.5, 0, 0])))
+    inside, beyond = (
+        gapa(part).variance / plain(part).variance for part in (x, x + torch.tensor([2.5, 0, 0]))
+    )
     assert inside.min() == 1 and (inside > 1).float().mean() < 0.27 and beyond.median() > 1.2
 
 

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import field
-from typing import Any, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -63,7 +63,9 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
     _step: Tensor | None = field(default=None, repr=False, kw_only=True)
 
     # Set by the subclass that `map` returns.
-    _map_with: ClassVar[Any]    # A method's `(batch, rank)` or, without a covariance, a total's loadings `(batch, outputs * rank)`.
+    _map_with: ClassVar[
+        Any
+    ]  # A method's `(batch, rank)` or, without a covariance, a total's loadings `(batch, outputs * rank)`.
     _factors: Tensor | None = field(default=None, repr=False, kw_only=True)
     _covariance: Covariance | None = field(default=None, repr=False, kw_only=True)
     # The share of each variance that is one further error for all rows.
@@ -274,7 +276,7 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
             some = slice(start, start + step)
             part = self if rows <= step else self[some]
             loadings = part._loadings().reshape(-1, len(group[some]), math.prod(shape)).movedim(0, 2)
-            sums = sums or Sums.zeros(int(group.max()) + 1, *loadings.shape[1:], device)
+            sums = sums or Sums.zeros(int(group.max()) + 1, loadings.shape[1], loadings.shape[2], device)
             sizes.append(sums.add(group[some], weight[some], part, loadings))
         assert sums is not None
         if (entities := self._entities if entities is None else entities) is not None:

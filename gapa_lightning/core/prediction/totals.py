@@ -28,7 +28,9 @@ def numbered(name: str, labels: Any, rows: int) -> Tensor:
             return torch.from_numpy(np.unique(values, return_inverse=True)[1])
     except TypeError:
         pass
-    raise GAPAError(f"{name} has missing values, or mixes numbers and text. Give every row one kind of label.")
+    raise GAPAError(
+        f"{name} has missing values, or mixes numbers and text. Give every row one kind of label."
+    )
 
 
 def row_weights(weights: Any, rows: int) -> Tensor:

@@ -1,6 +1,6 @@
 """GAPA's covariance between rows, from the neurons that they share.
 
-Neuron `d` adds `J_d a_d` to the output, to first order, where `a_d` is its activation and `J_d = ∂output/∂a_d`.
+To first order, neuron `d` with the activation `a_d` adds `J_d a_d` to the output, where `J_d = ∂output/∂a_d`.
 If each neuron's gain is a little off, two rows err together by `Σ_d J_d(x) a_d(x) · J_d(x′) a_d(x′)`.
 """
 

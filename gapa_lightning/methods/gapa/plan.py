@@ -92,7 +92,7 @@ class Trace:
         if missing := [site for site in sites if site.key not in self._sensitivities]:
             cotangent, shape = torch.ones_like(self.output), self.output.shape[1:]
             if math.prod(shape) > 1:
-                # No common mix of outputs, such as the sum of a softmax or a difference, is constant under it.
+                # Uneven weights, since a plain sum or difference of the outputs may be constant.
                 mix = torch.arange(math.prod(shape), device=cotangent.device).mul(2.4).cos() + 0.1
                 cotangent = cotangent * (mix + mix.sign() / 2).view(shape).to(cotangent)
             gradients = self.pull_back(missing, cotangent)
@@ -171,7 +171,7 @@ def trace(
     propagate: bool | list[Site] = True,
     smooth: bool = False,
 ) -> Trace:
-    """Run a `borrowed` model. With `propagate`, the output can be differentiated at all sites, or at these."""
+    """Run a `borrowed` model. With `propagate`, the output can be differentiated at all sites, or these."""
     ragged = [site for site in plan.wanted.values() if site.rows == "ragged"]
     differentiated = {site.key for site in (plan.sites if propagate is True else propagate or []) + ragged}
     if plan.joint_site is not None and plan.joint_sequence and not plan.by_position:
@@ -188,7 +188,9 @@ def trace(
         size = output.detach().float().abs().nan_to_num(0, 0).amax().clamp_min(plan.output_size)
         shrink = (FLOAT16_OUTPUT / size).clamp_max(1).log2().floor().exp2()
     mean = output if smooth else output.detach()
-    seen = Trace(plan.layout.batched(output), mean, tracer.values, shrink=shrink, head=tracer.head, smooth=smooth)
+    seen = Trace(
+        plan.layout.batched(output), mean, tracer.values, shrink=shrink, head=tracer.head, smooth=smooth
+    )
     if ragged:
 
         def flat_gradients(cotangent: Tensor) -> list[Tensor]:

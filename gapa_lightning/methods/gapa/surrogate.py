@@ -52,6 +52,8 @@ class Surrogate(Model):
             MultivariateNormal(mean[..., output].to(X), covariance[..., output, :, :].to(X))
             for output in output_indices or range(self.outputs)
         ]
-        joint = normals[0] if len(normals) == 1 else MultitaskMultivariateNormal.from_independent_mvns(normals)
+        joint = (
+            normals[0] if len(normals) == 1 else MultitaskMultivariateNormal.from_independent_mvns(normals)
+        )
         posterior = GPyTorchPosterior(joint)
         return posterior if posterior_transform is None else posterior_transform(posterior)

@@ -118,7 +118,7 @@ class Approximation:
         return self.estimator._glm_predictive_marginals(z)[1]
 
     def factors(self, x: Tensor) -> Tensor:
-        """Of the posterior's own covariance `C`, by Nyström's rule: `C(x, Z) C(Z, Z)^(-1/2)` for landmarks `Z`."""
+        """Of the posterior's covariance `C`, by Nyström's rule: `C(x, Z) C(Z, Z)^(-1/2)` at the landmarks."""
         assert self.landmarks is not None
         parts = [
             self._covariance(torch.cat([z, self.landmarks]))[: len(z), len(z) :] @ self._whitener

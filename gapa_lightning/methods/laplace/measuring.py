@@ -50,7 +50,11 @@ class LaplaceMethod(Method):
 
     def _factors(self, x: Tensor) -> Any:
         approximation = self.approximation
-        if approximation is None or approximation.landmarks is None or not (self.all_factors or self.deferring):
+        if (
+            approximation is None
+            or approximation.landmarks is None
+            or not (self.all_factors or self.deferring)
+        ):
             return None
         kept = x.clone()
 

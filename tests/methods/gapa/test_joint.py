@@ -88,7 +88,10 @@ def test_groups_tell_unfamiliar_rows_as_well_as_the_rows_themselves_would():
     place = 3 * torch.rand(1600, 2)
     x = torch.cat([place, place.sin(), (place[:, :1] * place[:, 1:]).cos()], 1) + 0.02 * torch.randn(1600, 5)
     known, real = x[:600], x[600:]
-    strange, stored = torch.stack([c[torch.randperm(1000)] for c in real.T], 1), store_vectors(known, 1000, False)
+    strange, stored = (
+        torch.stack([c[torch.randperm(1000)] for c in real.T], 1),
+        store_vectors(known, 1000, False),
+    )
 
     def auroc(score):
         return float((score(strange) > score(real)[:, None]).float().mean())
