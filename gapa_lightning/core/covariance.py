@@ -11,7 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gapa_lightning.core.evidence import Evidence
+from gapa_lightning.core.updates import Updates
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.records import Record
 
@@ -35,7 +35,7 @@ class Covariance(Record, schema="covariance"):
             it showed. It counts as one more error of that size, since groups often follow such a pattern.
         entity_share: The share of their own noise that the rows of one entity have in common.
         edge: The leverage beyond which error bars widen. None where they do not.
-        evidence: What `update` has added.
+        updates: What `update` has added.
     """
 
     scale: Tensor
@@ -43,7 +43,7 @@ class Covariance(Record, schema="covariance"):
     pattern: Tensor
     entity_share: Tensor
     edge: float | None = None
-    evidence: Evidence | None = None
+    updates: Updates | None = None
 
     @classmethod
     def plain(cls) -> "Covariance":
@@ -74,7 +74,7 @@ class Covariance(Record, schema="covariance"):
     def loadings(self, factors: Tensor) -> Tensor:
         """The same for the part of the shared error that is still unknown."""
         prior = self.prior_loadings(factors)
-        return prior if self.evidence is None else self.evidence.remaining(prior)
+        return prior if self.updates is None else self.updates.remaining(prior)
 
     def widening(self, factors: Tensor) -> Tensor:
         """`(rows,)`: the factor on the variance of a row whose activations training has hardly covered."""
@@ -82,22 +82,22 @@ class Covariance(Record, schema="covariance"):
         return _widening(factors.norm(dim=1), math.sqrt(self.edge))
 
     def learnt(self, factors: Tensor) -> tuple[Tensor, Tensor]:
-        """The evidence's factor on each variance, and its bias in earlier standard deviations."""
-        assert self.evidence is not None
+        """The updates' factor on each variance, and their bias in earlier standard deviations."""
+        assert self.updates is not None
         prior = self.prior_loadings(factors)
-        before, after = (1 + part.square().sum(2) for part in (prior, self.evidence.remaining(prior)))
-        return after / before, self.evidence.shift(prior) * before.rsqrt()
+        before, after = (1 + part.square().sum(2) for part in (prior, self.updates.remaining(prior)))
+        return after / before, self.updates.shift(prior) * before.rsqrt()
 
     def conditioned(self, factors: Tensor, residuals: Tensor) -> "Covariance":
         """Given rows with these residuals `(rows, channels)`, in their present standard deviations."""
         prior = self.prior_loadings(factors)
-        evidence = self.evidence or Evidence.none(*prior.shape[1:])
-        in_own_noise = residuals * (1 + evidence.remaining(prior).square().sum(2)).sqrt()
-        return replace(self, evidence=evidence.added(prior, in_own_noise))
+        updates = self.updates or Updates.none(*prior.shape[1:])
+        in_own_noise = residuals * (1 + updates.remaining(prior).square().sum(2)).sqrt()
+        return replace(self, updates=updates.added(prior, in_own_noise))
 
     def whole(self) -> "Covariance":
-        """With all the evidence that this process has, for results that are not stored."""
-        return self if self.evidence is None else replace(self, evidence=self.evidence.whole())
+        """With all that this process knows of the updates, for results that are not stored."""
+        return self if self.updates is None else replace(self, updates=self.updates.whole())
 
 
 def no_covariance_error(what: str) -> GAPAError:
@@ -121,7 +121,7 @@ def widening_edge(leverage: Tensor, scores: Tensor) -> float | None:
 
 
 def _widening(size: Tensor, edge: float, power: float = 2 * POWER) -> Tensor:
-    return (size / edge).clamp(1, MOST_WIDENING ** (1 / power)).pow(power)
+    return (size / edge).clamp(1.0, MOST_WIDENING ** (1 / power)).pow(power)
 
 
 def _shared(factors: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gapa_lightning.compat.torch import exact_matmul
-from gapa_lightning.core.evidence import LEAST_ROWS
+from gapa_lightning.core.updates import LEAST_ROWS
 
 # The prior's precision, for each training row, where a row's features have length 1. Chosen on three tables.
 # It grows with the rows because most of a network's shared error is misfit, which more rows do not remove.
@@ -13,7 +13,7 @@ RIDGE = 0.002
 PENDING_ROWS = 4096
 
 
-class Gram:
+class FeatureSums:
     """One rank's `ΦᵀΦ`. The features come in blocks, each in units of its own."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Gram:
         if self._held > PENDING_ROWS:
             self.reduced()
 
-    def reduced(self) -> "Gram":
+    def reduced(self) -> "FeatureSums":
         """With only the longest rows pending, on the CPU."""
         if self._pending:
             features = torch.cat([part.cpu() for part in self._pending])
@@ -47,11 +47,11 @@ class Gram:
         return self
 
     @staticmethod
-    def whitener(shares: list["Gram"]) -> Tensor | None:
+    def whitener(shares: list["FeatureSums"]) -> Tensor | None:
         """`W`, for which `φ W` are the factors of the posterior covariance `φᵀ (ΦᵀΦ + λI)⁻¹ φ′`."""
         if not (shares := [share for share in shares if share.rows]):
             return None
-        whole = Gram()
+        whole = FeatureSums()
         whole.matrix = sum(share.matrix for share in shares)
         whole._pending = [part for share in shares for part in share._pending]
         # A wild row would be a direction by itself, so the longest count only as much as the tenth.

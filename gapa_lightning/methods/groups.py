@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from gapa_lightning.core.evidence import LEAST_ROWS
+from gapa_lightning.core.updates import LEAST_ROWS
 
 KMEANS_STEPS, CLAIM_STEPS, ROWS_AT_ONCE = 5, 2, 512
 

@@ -21,6 +21,7 @@ from gapa_lightning.core.bounds import extent_of
 from gapa_lightning.core.covariance import Covariance, no_covariance_error
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.fitting import fit_calibration
+from gapa_lightning.core.labelling import updated, worth_of_labels
 from gapa_lightning.core.missing import plain_missing
 from gapa_lightning.core.noise import LAWS
 from gapa_lightning.core.noise.law import GAUSSIAN
@@ -29,7 +30,6 @@ from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.rows import Inputs, Rows
 from gapa_lightning.core.selection import Pool
 from gapa_lightning.core.tasks.base import Request
-from gapa_lightning.core.updating import updated, worth_of_labels
 from gapa_lightning.core.widening import Widening
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.method import Method

@@ -27,7 +27,7 @@ SCHEMAS = {
     # The calibration, which all methods share. A noise law is stored with one more key, "law", its name.
     "calibration": Schema(
         "constant baseline familiarity noise conformal",
-        added=_absent("bounds copula offsets class_scores examples widening missing class_offsets")
+        added=_absent("bounds copula covariance offsets class_scores examples widening missing class_offsets")
         | _absent("acceptance alarm drift"),
         **_WEIGHTS,
     ),
@@ -46,11 +46,16 @@ SCHEMAS = {
     "missing": Schema("given low high"),
     "copula": Schema("shape loadings largest conformal"),
     "widening": Schema("time_input last span growth backtest entity_inputs new_entity"),
+    "covariance": Schema("scale constant pattern entity_share edge updates"),
+    "updates": Schema("mean directions strengths rows"),
     "class scores": Schema("scores counts"),
     "prediction": Schema(_PREDICTION, added=_LATER),
     "regression prediction": Schema(
         f"{_PREDICTION} _noise _positional",
-        added=_LATER | _absent("_slopes _shift _bias _bounds _copula _step _missing"),
+        added=_LATER
+        | _absent(
+            "_slopes _shift _bias _bounds _copula _factors _covariance _common _entities _step _missing"
+        ),
     ),
     "class prediction": Schema(
         f"{_PREDICTION} _temperature _class_axis",
@@ -59,7 +64,7 @@ SCHEMAS = {
     # GAPA. The search's parameters are `log_weights`, and `sites.N.` with `factor`, `stretch`, `log_signal`.
     "gapa": Schema("posterior", head="calibration"),
     "search": Schema("free parameters best misses", head="calibration"),
-    "posterior": Schema("plan gps stored", added=_absent("extent hashes")),
+    "posterior": Schema("plan gps stored", added=_absent("extent hashes features")),
     "plan": Schema(
         "sites joint_site joint_sequence output layout",
         added={"call": None, "output_size": 1.0, "unsaved": None, "by_position": False, "probes": None},
@@ -74,7 +79,11 @@ SCHEMAS = {
         added={"rows": "example", "operand": 0},
     ),
     "neuron gps": Schema("inducing lengthscale signal noise factor", added={"kernel": "rbf"}),
-    "stored vectors": Schema("embedding centre vectors spread"),
+    "stored vectors": Schema(
+        "embedding centre vectors spread",
+        added={"metric": None, "planes": None, "width": 0.0, "discrete": False},
+    ),
+    "features": Schema("sites neurons waves whitener"),
     "embedding": Schema("origin basis gains angular"),
     # The NNGP.
     "nngp": Schema("settings scalers inputs solution calibration", added=_absent("hashes extent inducing")),
@@ -90,7 +99,7 @@ SCHEMAS = {
     "laplace": Schema(
         "layout units method points estimator",
         head="calibration",
-        added=_absent("weights call output hashes"),
+        added=_absent("weights call output hashes landmarks"),
     ),
     "units": Schema("input_mean input_scale noise"),
     # A table.

@@ -15,7 +15,7 @@ from torch import nn
 import gapa_lightning as gl
 from gapa_lightning.core import selection
 from gapa_lightning.core.covariance import Covariance
-from gapa_lightning.core.evidence import Evidence
+from gapa_lightning.core.updates import Updates
 from gapa_lightning.errors import GAPAError
 from tests.core.known import fit_with
 from tests.support import assert_same_prediction, loader, mlp
@@ -127,7 +127,7 @@ def test_the_rows_of_one_entity_share_the_error_that_validation_entities_showed(
 def test_evidence_is_the_posterior_of_a_dense_gp_in_any_number_of_steps():
     seen, new, y = torch.randn(7, 2, 12).double(), torch.randn(4, 2, 12).double(), torch.randn(7, 2).double()
     y[3, 1] = math.nan
-    first = Evidence.none(2, 12).added(seen[:3], y[:3])
+    first = Updates.none(2, 12).added(seen[:3], y[:3])
     both = first.added(seen[3:], y[3:] - first.shift(seen[3:]))
     for channel, known in enumerate(~y.isnan().T):
         a, b, left = seen[known, channel], new[:, channel], both.remaining(new)[:, channel]
@@ -160,9 +160,9 @@ def test_a_file_holds_one_direction_for_each_ten_rows_of_an_update():
     with pytest.raises(GAPAError, match="at least 10 before you save"):
         few.save("few.pt")
     few.update([rows(gapa.model, 26)]).save("more.pt")
-    evidence = torch.load("more.pt")["calibration"]["head"]["covariance"]["evidence"]
-    assert evidence.keys() == {"mean", "directions", "strengths", "rows"}
-    assert evidence["directions"].shape[2] == 3
+    updates = torch.load("more.pt")["calibration"]["head"]["covariance"]["updates"]
+    assert updates.keys() == {"mean", "directions", "strengths", "rows"}
+    assert updates["directions"].shape[2] == 3
 
 
 def test_the_greedy_choice_is_that_of_a_search_by_brute_force():

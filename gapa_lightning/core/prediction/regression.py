@@ -19,7 +19,7 @@ from gapa_lightning.core.noise.spline import KNOTS, Spline
 from gapa_lightning.core.prediction.base import NEEDS_REPAIR, Prediction
 from gapa_lightning.core.prediction.columns import Columns, number_columns
 from gapa_lightning.core.prediction.deferred import DeferredField
-from gapa_lightning.core.prediction.totals import ENTRIES_AT_ONCE, Sums, numbered, row_weights
+from gapa_lightning.core.prediction.totals import ENTRIES_AT_ONCE, GroupSums, numbered, row_weights
 from gapa_lightning.core.targets import IGNORED, aligned, same_but_for_ones
 from gapa_lightning.errors import GAPAError
 
@@ -276,7 +276,7 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
             some = slice(start, start + step)
             part = self if rows <= step else self[some]
             loadings = part._loadings().reshape(-1, len(group[some]), math.prod(shape)).movedim(0, 2)
-            sums = sums or Sums.zeros(int(group.max()) + 1, loadings.shape[1], loadings.shape[2], device)
+            sums = sums or GroupSums.zeros(int(group.max()) + 1, loadings.shape[1], loadings.shape[2], device)
             sizes.append(sums.add(group[some], weight[some], part, loadings))
         assert sums is not None
         if (entities := self._entities if entities is None else entities) is not None:

@@ -55,7 +55,7 @@ def _one_for_each_row(name: str, values: Any, rows: int) -> np.ndarray:
 
 
 @dataclass
-class Sums:
+class GroupSums:
     """Running sums for each group and channel, in float64."""
 
     mean: Tensor
@@ -68,7 +68,7 @@ class Sums:
     tails: Tensor
 
     @classmethod
-    def zeros(cls, groups: int, channels: int, rank: int, device: torch.device) -> "Sums":
+    def zeros(cls, groups: int, channels: int, rank: int, device: torch.device) -> "GroupSums":
         ends = (), (), (), (rank,), (len(LEVELS) - 1,), (len(LEVELS) - 1,)
         return cls(*(torch.zeros(groups, channels, *e, dtype=torch.float64, device=device) for e in ends))
 

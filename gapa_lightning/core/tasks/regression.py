@@ -91,7 +91,7 @@ class Regression(Task, name="regression"):
             shared |= {"_covariance": covariance, "_factors": factors}
             if batch.common is not None:
                 shared["_common"] = batch.common / variance
-            if covariance.evidence is not None:
+            if covariance.updates is not None:
                 left, moved = (part.view(mean.shape).to(variance) for part in covariance.learnt(factors))
                 variance, added, moved = variance * left, added * left, moved * variance.sqrt()
         if given is None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gapa_lightning.compat.torch import exact_matmul
-from gapa_lightning.core.evidence import LEAST_ROWS
+from gapa_lightning.core.updates import LEAST_ROWS
 from gapa_lightning.methods.gapa.embedding import Embedding, fit_embedding
 from gapa_lightning.methods.gapa.plan import Plan, Trace
 from gapa_lightning.methods.groups import group_means, grouped, k_means

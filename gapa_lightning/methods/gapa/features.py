@@ -25,13 +25,13 @@ FEW_NEURONS, WAVES = 64, 64
 FREQUENCIES = 0.0, 1.0
 
 
-class Features(Record, schema="features"):
+class NeuronFeatures(Record, schema="features"):
     """Which neurons give features, and what the training rows make of them.
 
     Attributes:
         sites: Indices into the plan's sites, each of which gives at most `neurons` features.
         waves: The frequencies `(neurons + 1, waves)` of cosines of the first site, and last their phases.
-        whitener: From a `Gram`. None during the pass over the training rows.
+        whitener: From a `FeatureSums`. None during the pass over the training rows.
     """
 
     sites: list[int]
@@ -40,7 +40,7 @@ class Features(Record, schema="features"):
     whitener: Tensor | None = None
 
     @classmethod
-    def of(cls, plan: Plan) -> "Features | None":
+    def of(cls, plan: Plan) -> "NeuronFeatures | None":
         """None where a row's outputs are too many, or do not come from activations of its own."""
         layout, own = plan.layout, [n for n, site in enumerate(plan.sites) if site.rows != "shared"]
         if not own or layout.positional or (layout.wide and not layout.task.has_classes):

@@ -12,14 +12,14 @@ from gapa_lightning.core.sampling import Sample, sample_keys
 from gapa_lightning.core.targets import IGNORED
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.gapa.distance import joint_vectors, store_vectors
-from gapa_lightning.methods.gapa.features import Features
+from gapa_lightning.methods.gapa.features import NeuronFeatures
 from gapa_lightning.methods.gapa.measuring import GAPAMethod
 from gapa_lightning.methods.gapa.neurons import empirical_gps
 from gapa_lightning.methods.gapa.plan import Trace, trace, without_autocast
 from gapa_lightning.methods.gapa.posterior import FittedGAPA, Posterior
 from gapa_lightning.methods.gapa.setup import FitSetup
 from gapa_lightning.methods.gapa.sketch_check import check_sketch
-from gapa_lightning.methods.gram import Gram
+from gapa_lightning.methods.gram import FeatureSums
 from gapa_lightning.methods.pipeline import calibrate
 from gapa_lightning.methods.tally import Tally
 from gapa_lightning.methods.validation import Validation, read_validation
@@ -70,11 +70,11 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
         # The search at each position must not cost many times what the layer itself does.
         count = min(count, VECTORS_PER_NEURON * max(32, plan.joint_site.neurons))
 
-    features = Features.of(plan)
+    features = NeuronFeatures.of(plan)
     features = features and features.to(device_of(network.model))
 
-    def observe() -> tuple[list[_Observed], Sample, Tally, Gram]:
-        gram, differentiated = Gram(), [] if features is None else features.chosen(plan)
+    def observe() -> tuple[list[_Observed], Sample, Tally, FeatureSums]:
+        gram, differentiated = FeatureSums(), [] if features is None else features.chosen(plan)
         observed, tally = [_Observed(site) for site in plan.sites], Tally(plan.layout, options.missing)
         rows = ROWS_PER_STORED_VECTOR * count
         vectors = Sample(max(2 * count, min(rows, JOINT_VALUES // getattr(plan.joint_site, "neurons", 1))))
@@ -113,7 +113,7 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
         (sample,) = Sample.merged(samples)
         stored = store_vectors(sample, count, plan.layout.task.has_classes)
     hashes, extent = Tally.merged(tallies)
-    whitener = Gram.whitener(grams)
+    whitener = FeatureSums.whitener(grams)
     features = None if features is None or whitener is None else replace(features, whitener=whitener)
     posterior = Posterior(plan, gps, stored, extent, hashes[:STORED_HASHES].clone(), features)
     return posterior.to(device_of(network.model)), hashes

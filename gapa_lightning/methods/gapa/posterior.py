@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gapa_lightning.core.fitted import Calibration, Measurement
 from gapa_lightning.methods.gapa.distance import StoredVectors, joint_vectors
-from gapa_lightning.methods.gapa.features import Features
+from gapa_lightning.methods.gapa.features import NeuronFeatures
 from gapa_lightning.methods.gapa.neurons import NeuronGPs
 from gapa_lightning.methods.gapa.plan import Plan, Trace, without_autocast
 from gapa_lightning.methods.gapa.propagation import propagate
@@ -27,7 +27,7 @@ class Posterior(Record, schema="posterior"):
     # The smallest hashes of the training rows, by which a repair recognises those rows.
     hashes: Tensor | None = None
     # Of the covariance between rows.
-    features: Features | None = None
+    features: NeuronFeatures | None = None
 
     @cached_property
     def tables(self) -> list[VarianceTable]:

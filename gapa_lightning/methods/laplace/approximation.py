@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from gapa_lightning.core.evidence import LEAST_ROWS
 from gapa_lightning.core.fitting import validation_nll
 from gapa_lightning.core.measured import ValidationRows
 from gapa_lightning.core.tasks import TASKS
+from gapa_lightning.core.updates import LEAST_ROWS
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.groups import group_means, grouped, k_means
 from gapa_lightning.observe.tracing.outputs import select_output

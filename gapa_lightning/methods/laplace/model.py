@@ -62,7 +62,7 @@ class Laplace(Calibrated):
     def __call__(self, x: Tensor) -> AnyPrediction:
         method, covariance = self._method(), self._fitted.calibration.covariance
         if covariance is not None and not method.layout.task.has_classes:
-            method.deferring, method.all_factors = True, covariance.evidence is not None
+            method.deferring, method.all_factors = True, covariance.updates is not None
         return method.predict(self._fitted.calibration, Inputs((x,)))
 
     @cached_property

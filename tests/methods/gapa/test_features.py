@@ -38,19 +38,19 @@ def test_the_covariance_is_that_of_a_gp_with_the_dense_jacobians_kernel(monkeypa
 
 
 def test_the_stored_matrix_of_few_rows_does_not_span_them():
-    features, matrix = torch.randn(60, 100), gram.Gram()
+    features, matrix = torch.randn(60, 100), gram.FeatureSums()
     matrix.add([features])
-    strengths, directions = torch.linalg.eigh(gram.Gram.whitener([matrix.reduced()]).double())
+    strengths, directions = torch.linalg.eigh(gram.FeatureSums.whitener([matrix.reduced()]).double())
     known = directions[:, strengths < 0.9999 * strengths[-1]]
     assert known.shape[1] == 6
     assert ((features.double() @ known).norm(dim=1) / features.norm(dim=1)).max() < 0.8
 
 
 def test_a_wild_row_is_no_direction_by_itself():
-    features, matrix = torch.randn(500, 20), gram.Gram()
+    features, matrix = torch.randn(500, 20), gram.FeatureSums()
     features[7] *= 1e6
     matrix.add([features])
-    strengths = torch.linalg.eigvalsh(gram.Gram.whitener([matrix.reduced()]))
+    strengths = torch.linalg.eigvalsh(gram.FeatureSums.whitener([matrix.reduced()]))
     assert strengths[-1] / strengths[0] < 2
 
 

@@ -1,8 +1,8 @@
 """What labelled rows have shown of the error that rows share: a Gaussian posterior over its weights."""
 
-from dataclasses import field
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from gapa_lightning.storage.records import Record
 LEAST_ROWS = 10
 
 
-class Evidence(Record, schema="evidence"):
+class Updates(Record, schema="updates"):
     """Each channel's weights began as standard normal. All tensors are float64.
 
     The information that `n` rows give spans those very rows, so only its `n / 10` strongest directions are
@@ -24,21 +24,19 @@ class Evidence(Record, schema="evidence"):
         mean: `(channels, rank)`.
         directions: Orthonormal, `(channels, rank, kept)`.
         strengths: The precision that was gained along each, `(channels, kept)`.
-        information: All of it, `(channels, rank, rank)`. It is never stored.
     """
 
     mean: Tensor
     directions: Tensor
     strengths: Tensor
     rows: int
-    information: Tensor | None = field(default=None, repr=False)
 
     @classmethod
-    def none(cls, channels: int, rank: int) -> "Evidence":
+    def none(cls, channels: int, rank: int) -> "Updates":
         empty = torch.zeros(channels, rank, 0, dtype=torch.float64)
         return cls(empty.sum(2), empty, empty.sum(1), 0)
 
-    def added(self, loadings: Tensor, residuals: Tensor) -> "Evidence":
+    def added(self, loadings: Tensor, residuals: Tensor) -> "Updates":
         """With `residuals = loadings @ (weights - mean) + standard normal noise`. NaN has no label.
 
         They are `(rows, channels, rank)` and `(rows, channels)`.
@@ -49,12 +47,14 @@ class Evidence(Record, schema="evidence"):
         pull = (seen @ directions).mT @ residuals.double().nan_to_num(0).T[..., None]
         mean = self.mean + (directions @ (pull / (1 + strengths[..., None])))[..., 0]
         kept = rows // LEAST_ROWS or rows
-        return Evidence(mean, directions[..., -kept:], strengths[:, -kept:].clamp_min(0), rows, information)
+        updates = Updates(mean, directions[..., -kept:], strengths[:, -kept:].clamp_min(0), rows)
+        vars(updates)["_information"] = information
+        return updates
 
-    def whole(self) -> "Evidence":
+    def whole(self) -> "Updates":
         """With all the directions that are known in this process."""
         strengths, directions = torch.linalg.eigh(self._information)
-        return Evidence(self.mean, directions, strengths.clamp_min(0), self.rows, self.information)
+        return Updates(self.mean, directions, strengths.clamp_min(0), self.rows)
 
     def shift(self, loadings: Tensor) -> Tensor:
         """The expected shared error, `(rows, channels)`."""
@@ -69,11 +69,15 @@ class Evidence(Record, schema="evidence"):
     def _removed(self) -> Tensor:
         return (1 - (1 + self.strengths).rsqrt())[..., None] * self.directions.mT
 
-    @property
+    @cached_property
     def _information(self) -> Tensor:
-        if self.information is not None:
-            return self.information
+        """`(channels, rank, rank)`. The process that saw the rows keeps all of it, and never stores it."""
         return self.directions * self.strengths[:, None] @ self.directions.mT
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        changed = super()._map(change)
+        vars(changed)["_information"] = change(self._information)
+        return changed
 
     def state(self) -> dict[str, Any]:
         if self.rows < LEAST_ROWS:
