@@ -19,7 +19,7 @@ from lightning.pytorch import Trainer
 
 import gapa_lightning as gl
 from gapa_lightning.callbacks import PredictionWriter, ReportWriter
-from gapa_lightning.callbacks.writer import WRITERS
+from gapa_lightning.callbacks.columns import WRITERS
 from gapa_lightning.datamodules import TableDataModule
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}

@@ -199,6 +199,8 @@ def test_a_dataframe_is_read_as_its_file_is_whatever_its_types():
     frame.iloc[7, 2] = "ask"
     with pytest.raises(GAPAError, match="In the DataFrame, row 7 of the column 'area' holds 'ask'"):
         read(frame)
+    with pytest.raises(GAPAError, match="row 99 of the column 'a' holds '3'"):
+        learnt([*TABLE["sold"][1:], 3]).setup()
     with pytest.raises(GAPAError, match="The table is a ndarray"):
         read(TABLE.to_numpy())
 

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet
 
 from gapa_lightning.datamodules.tables.columns import Column
-from gapa_lightning.datamodules.tables.frames import FrameSource
+from gapa_lightning.datamodules.tables.frames import FrameSource, typed
 from gapa_lightning.datamodules.tables.header import (
     HEAD_ROWS,
     Header,
@@ -33,7 +34,7 @@ from gapa_lightning.datamodules.tables.options import (
     which_rows,
 )
 from gapa_lightning.datamodules.tables.problems import TableError, TableProblem, report
-from gapa_lightning.datamodules.tables.workbook import read_sheet, typed
+from gapa_lightning.datamodules.tables.workbook import read_sheet
 from gapa_lightning.errors import GAPAError
 
 TableSource = str | FrameSource
@@ -261,7 +262,7 @@ class TableFile:
         # A sheet's cells cannot slip into other columns, whatever the length of their row.
         kept, aligned = self._aligned(header, [row for row in rows if row[0] > header.row], ragged=True)
         if columns := list(zip(*aligned, strict=True)):
-            cells, numbers = zip(*map(typed, columns), strict=True)
+            cells, numbers = zip(*(typed(pd.Series(column, dtype=object)) for column in columns), strict=True)
             yield Chunk(pa.table(cells, header.names), kept, pa.table(numbers, header.names))
 
 

@@ -1,5 +1,6 @@
 """A DataFrame as a table's cells."""
 
+from contextlib import suppress
 from numbers import Real
 
 import pandas as pd
@@ -23,22 +24,26 @@ class FrameSource:
             if name is not None and name not in self.frame.columns:
                 named.append((name, index.get_level_values(level).to_series()))
         names = [str(name) for name, _ in named]
-        pairs = [_typed(values) for _, values in named]
+        pairs = [typed(values) for _, values in named]
         return pa.table([pair[0] for pair in pairs], names), pa.table([pair[1] for pair in pairs], names)
 
 
-def _typed(values: pd.Series) -> tuple[pa.Array, pa.Array]:
+def typed(values: pd.Series) -> tuple[pa.Array, pa.Array]:
+    """A column of one type keeps it. A mixed one becomes text, and its true numbers are given beside it."""
     if isinstance(values.dtype, pd.CategoricalDtype):
         values = values.astype(object)
-    try:
-        # pandas' periods and intervals would come out as their inner numbers.
-        if not isinstance((cells := pa.array(values, from_pandas=True)).type, pa.BaseExtensionType):
-            return cells, pa.nulls(len(cells))
-    except (pa.ArrowException, OverflowError, TypeError):
-        pass
+    # Arrow would take a number among dates for a date.
+    kinds = set(map(type, values.dropna())) if values.dtype == object else set()
+    if len(kinds) < 2 or all(map(_is_number, kinds)):
+        with suppress(pa.ArrowException, OverflowError, TypeError):
+            # pandas' periods and intervals would come out as their inner numbers.
+            if not isinstance((cells := pa.array(values, from_pandas=True)).type, pa.BaseExtensionType):
+                return cells, pa.nulls(len(cells))
     known = [None if absent else cell for cell, absent in zip(values, values.isna(), strict=True)]
-    numbers = [
-        float(cell) if isinstance(cell, Real) and not isinstance(cell, bool) else None for cell in known
-    ]
+    numbers = [float(cell) if _is_number(type(cell)) else None for cell in known]
     text = [None if cell is None else str(cell) for cell in known]
     return pa.array(text, pa.string()), pa.array(numbers, pa.float64())
+
+
+def _is_number(kind: type) -> bool:
+    return issubclass(kind, Real) and kind is not bool

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from gapa_lightning.datamodules.tables.header import HEAD_ROWS, Header, Row, is_filled
 from gapa_lightning.datamodules.tables.options import TableOptions, listed, name_key
 from gapa_lightning.datamodules.tables.problems import TableError, TableProblem
@@ -73,14 +71,3 @@ def _rows(sheet: Any) -> Iterator[Row]:
     # Some programs record a wrong size, at which openpyxl would stop.
     sheet.reset_dimensions()
     return (row for row in enumerate(sheet.iter_rows(values_only=True), 1) if any(map(is_filled, row[1])))
-
-
-def typed(cells: Sequence[Any]) -> tuple[pa.Array, pa.Array]:
-    """A column of one type keeps it. A mixed one becomes text, and its true numbers are given beside it."""
-    kinds, none = {type(cell) for cell in cells if cell is not None}, pa.nulls(len(cells))
-    if len(kinds) == 1 and all(abs(cell) < 2**63 for cell in cells if type(cell) is int):
-        return pa.array(cells), none
-    numbers = pa.array([float(cell) if type(cell) in (int, float) else None for cell in cells], pa.float64())
-    if kinds <= {int, float}:
-        return numbers, none
-    return pa.array([None if cell is None else str(cell) for cell in cells], pa.string()), numbers
