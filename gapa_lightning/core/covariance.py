@@ -19,6 +19,8 @@ from gapa_lightning.storage.records import Record
 LARGEST_SCORE = 4.0
 # The scales tried make an average row's shared variance these multiples of its own, in powers of ten.
 SCALES = -5.0, 1.5, 66
+# Factors that differ by less than this in all differ by rounding.
+ROUNDING = 1e-10
 # The variance grows with the leverage to this power, up to this factor. Chosen on three tables.
 POWER, MOST_WIDENING = 0.7, 8.0
 # It does so from the lowest of these quantiles that costs the validation rows at most this many nats in all.
@@ -31,6 +33,8 @@ class Covariance(Record, schema="covariance"):
     Attributes:
         scale: Turns an inner product of factors into a covariance, in units of the rows' own noise.
         constant: The variance of an error that all rows have alike: the calibration's own.
+        centre: `(rank,)`, the validation rows' mean factors. Their mean error is known as well as `constant`
+            says, so factors count from here.
         pattern: `(channels, rank)`. Its product with a row's factors is the error that validation rows like
             it showed. It counts as one more error of that size, since groups often follow such a pattern.
         entity_share: The share of their own noise that the rows of one entity have in common.
@@ -40,6 +44,7 @@ class Covariance(Record, schema="covariance"):
 
     scale: Tensor
     constant: Tensor
+    centre: Tensor
     pattern: Tensor
     entity_share: Tensor
     edge: float | None = None
@@ -48,14 +53,15 @@ class Covariance(Record, schema="covariance"):
     @classmethod
     def plain(cls) -> "Covariance":
         """The method's own, for any number of channels."""
-        return cls(torch.ones(1), torch.zeros(1), torch.zeros(1, 1), torch.zeros(1))
+        return cls(torch.ones(1), torch.zeros(1), torch.zeros(1), torch.zeros(1, 1), torch.zeros(1))
 
     @classmethod
     def fit(cls, factors: Tensor, scores: Tensor, residuals: Tensor, group: Tensor | None) -> "Covariance":
         """From the normal `scores` and the standardised `residuals`, `(rows, channels)` with NaN for none."""
         known = ~scores.isnan()
         scores = scores.double().clamp(-LARGEST_SCORE, LARGEST_SCORE)
-        scores, factors = (scores - scores.nanmean(0)).nan_to_num(0), factors.double()
+        scores, centre = (scores - scores.nanmean(0)).nan_to_num(0), _tamed(factors.double()).mean(0)
+        factors = _tamed(factors.double()) - centre
         entity = torch.arange(len(scores)) if group is None else group.unique(return_inverse=True)[1]
         fits = [_shared(factors[k], u[k]) for k, u in zip(known.T, scores.T, strict=True)]
         scale, pattern = (torch.stack(part).float() for part in zip(*fits, strict=True))
@@ -63,10 +69,12 @@ class Covariance(Record, schema="covariance"):
         offset, rows = residuals.double().nanmean(0).nan_to_num(0), known.sum(0).clamp_min(1)
         error = _summed((residuals - offset).nan_to_num(0), entity).square().sum(0) / rows.square()
         constant = offset.square() + error.maximum(1 / rows)
-        return cls(scale, constant.float(), pattern, _entity_share(scores, known, entity).float())
+        share = _entity_share(scores, known, entity)
+        return cls(scale, constant.float(), centre.float(), pattern, share.float())
 
     def prior_loadings(self, factors: Tensor) -> Tensor:
         """`(rows, channels, rank + 2)` for `(rows, rank)`."""
+        factors = factors - self.centre.to(factors)
         scaled = factors[:, None] * self.scale.to(factors).sqrt()[:, None]
         seen = (factors[:, None] * self.pattern.to(factors)).sum(2, True)
         return torch.cat([scaled, seen, self.constant.to(factors).sqrt()[:, None].expand_as(seen)], 2)
@@ -124,16 +132,20 @@ def _widening(size: Tensor, edge: float, power: float = 2 * POWER) -> Tensor:
     return (size / edge).clamp(1.0, MOST_WIDENING ** (1 / power)).pow(power)
 
 
+def _tamed(factors: Tensor) -> Tensor:
+    """A far row's score has variance 1 like any other, so it says no more than its direction."""
+    length = factors.norm(dim=1, keepdim=True)
+    longest = LARGEST_SCORE * length.where(length > 0, math.nan).nanmedian()
+    return factors * (longest / length).nan_to_num(1).clamp_max(1)
+
+
 def _shared(factors: Tensor, scores: Tensor) -> tuple[Tensor, Tensor]:
     """One channel's scale and pattern, as posterior means. With few rows that errs on the wide side."""
     leverage, total = factors.square().sum(1), scores.square().sum()
-    if not (leverage.sum() > 0 and total > 0):
+    if not (leverage.sum() > ROUNDING and total > 0):
         return factors.new_ones(()), factors.new_zeros(factors.shape[1])
-    # A far row's score has variance 1 like any other, so it says no more than its direction.
-    usual = leverage[leverage > 0].median()
-    factors = factors * (LARGEST_SCORE**2 * usual / leverage).clamp_max(1).sqrt()[:, None]
     strengths, directions = torch.linalg.eigh(factors.T @ factors)
-    scales = torch.logspace(*SCALES, dtype=torch.float64) / usual
+    scales = torch.logspace(*SCALES, dtype=torch.float64) / leverage.mean()
     gained = scales[:, None] * strengths.clamp_min(0)
     pull = scores @ factors @ directions
     means = scales[:, None] * pull / (1 + gained)

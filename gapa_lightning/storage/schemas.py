@@ -46,7 +46,7 @@ SCHEMAS = {
     "missing": Schema("given low high"),
     "copula": Schema("shape loadings largest conformal"),
     "widening": Schema("time_input last span growth backtest entity_inputs new_entity"),
-    "covariance": Schema("scale constant pattern entity_share edge updates"),
+    "covariance": Schema("scale constant centre pattern entity_share edge updates"),
     "updates": Schema("mean directions strengths rows"),
     "class scores": Schema("scores counts"),
     "prediction": Schema(_PREDICTION, added=_LATER),
