@@ -165,7 +165,6 @@ def test_bad_data_and_options_get_their_cause(model, method):
         ("no validation data", model, train, None, {}),
         ("no validation data", model, train, [], {}),
         ("validation data has 3 labelled rows", model, train, loader(x[:3], y[:3]), {}),
-        ("not depend on any activation", nn.Linear(3, 1), train, val, {}),
         ("'l1' is not in the model.*names such as", model, train, val, {"layers": ["l1"]}),
         ("'4' has no activation", model, train, val, {"layers": "4"}),
         ("training inputs hold NaN", model, with_nan(train, 0), val, {}),

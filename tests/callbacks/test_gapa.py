@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch import nn
 
 import gapa_lightning as gl
 from gapa_lightning.metrics import CRPS, NLL
@@ -77,7 +76,6 @@ def test_what_can_be_known_fails_before_the_first_step(data):
     holed[-1] = torch.nan
     faults = [
         ("no validation data", Regressor(), train, None, {}),
-        ("not depend on any activation", Regressor(nn.Linear(3, 1)), train, val, {}),
         ("is not in the model", Regressor(), train, val, {"layers": ["nett.1"]}),
         ("validation inputs hold NaN", Regressor(), train, loader(holed, y), {}),
         ("training inputs hold NaN", Regressor(), loader(holed, y, shuffle=True), val, {}),

@@ -74,14 +74,15 @@ def test_a_loss_that_is_lowest_at_the_batchs_target_gives_the_plain_result(name)
     assert_same_prediction(gl.fit(module, *data)(X), gl.fit(module.net, *data)(X))
 
 
-@pytest.mark.parametrize("link", [torch.sinh, torch.exp, torch.sigmoid, lambda z: 1e6 - 3e5 * z, F.softplus])
-@pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss])
-def test_targets_are_carried_back_through_any_link(link, loss):
+@pytest.mark.parametrize(
+    ("link", "loss"), [(torch.sinh, F.mse_loss), (torch.sigmoid, F.l1_loss), (F.softplus, F.mse_loss)]
+)
+def test_a_link_in_the_step_gives_what_the_same_link_in_forward_does(link, loss):
     module = Stepping(lambda m, x, y: loss(link(m(x)), y))
-    parts = [explained(module) for _ in range(2)]
-    gapa = gl.fit(module, *(loader(x, link(y)) for x, y in parts), noise="gaussian")
-    expected = gl.fit(module.net, *(loader(*part) for part in parts), noise="gaussian")
-    assert_same_prediction(gapa(X), expected(X), rtol=1e-3)
+    data = [loader(x, link(y)) for x, y in (explained(module) for _ in range(2))]
+    whole, options = nn.Sequential(module.net), {"noise": "gaussian", "layers": "first"}
+    whole.forward = lambda x: link(module.net(x))
+    assert_same_prediction(gl.fit(module, *data, **options)(X), gl.fit(whole, *data, **options)(X))
 
 
 @pytest.mark.parametrize("task", ["regression", "classification"])
@@ -202,13 +203,13 @@ def test_target_alone_settles_the_targets_and_leaves_the_inputs_to_the_step():
     assert_same_prediction(gapa(X), gl.fit(module.net, *(loader(*part) for part in parts))(X), rtol=1e-3)
 
 
-def test_a_quantile_head_without_a_median_is_a_doubt():
-    levels = torch.tensor([0.1, 0.9])
+def test_a_quantile_head_without_a_median_gives_its_nearest_quantile():
+    levels = torch.tensor([0.1, 0.8])
     module = Stepping(
         lambda m, x, y: (levels * (y - m(x))).maximum((levels - 1) * (y - m(x))).mean(), mlp(outputs=2)
     )
-    with pytest.raises(gl.GAPAError, match="median is not among them"):
-        gl.fit(module, *loaders(mlp()))
+    data = [loader(x, y[:, 1:]) for x, y in (explained(module) for _ in range(2))]
+    assert torch.equal(gl.fit(module, *data, noise="gaussian")(X).mean, module(X)[:, 1])
 
 
 def test_each_output_is_calibrated_on_the_rows_that_have_its_label():

@@ -101,7 +101,7 @@ class MappedPrediction(RegressionPrediction):
     def _slope(self) -> Tensor | None:
         return self._function.slope if isinstance(self._function, Curves) else None
 
-    def _sources(self, y: Tensor | float) -> tuple[Tensor, Tensor]:
+    def _preimage(self, y: Tensor | float) -> tuple[Tensor, Tensor]:
         """The lowest and the highest value of the base that the function takes to `y`, by bisection."""
         y, (centre, scale), found = self._like_mean(y).expand_as(self.mean), self._base_scale, []
         for is_below in (torch.lt, torch.le):
@@ -167,7 +167,7 @@ class MappedPrediction(RegressionPrediction):
         return type(self)(self._inner.baseline, self._function, self.mean, self._entries)
 
     def log_prob(self, y: Tensor | float) -> Tensor:
-        (first, last), scale, (lowest, highest) = self._sources(y), self._base_scale[1], self._base_ends
+        (first, last), scale, (lowest, highest) = self._preimage(y), self._base_scale[1], self._base_ends
         x, step = (first + last) / 2, POINT * scale
         slope = (self._function(x + step) - self._function(x - step)) / (2 * step)
         density = self._asked(self._inner.log_prob, x) - slope.log().where((x != lowest) & (x != highest), 0)
@@ -180,11 +180,11 @@ class MappedPrediction(RegressionPrediction):
         return density.masked_fill(missed, -math.inf).to(self.variance.dtype)
 
     def cdf(self, y: Tensor | float) -> Tensor:
-        return self._asked(self._inner.cdf, self._sources(y)[1])
+        return self._asked(self._inner.cdf, self._preimage(y)[1])
 
     def crps(self, y: Tensor | float) -> Tensor:
         if self._slope is not None:
-            return self._slope * self._asked(self._inner.crps, self._sources(y)[0])
+            return self._slope * self._asked(self._inner.crps, self._preimage(y)[0])
         y, total, count = self._like_mean(y), torch.zeros_like(self.variance), round(5 / SCORE_STEP)
         # Twice the mean of the quantile loss over all levels.
         for score in (step * SCORE_STEP for step in range(-count, count + 1)):
@@ -213,7 +213,7 @@ class MappedPrediction(RegressionPrediction):
         return self._kept(self._inner._entity_share())
 
     def _needed(self, y: Tensor) -> Tensor:
-        nearest = self._kept(self._inner.quantile(0.5)).double().clamp(*self._sources(y))
+        nearest = self._kept(self._inner.quantile(0.5)).double().clamp(*self._preimage(y))
         return self._asked(self._inner._needed, nearest)
 
     # Rows.

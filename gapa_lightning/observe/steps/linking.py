@@ -91,6 +91,7 @@ class _Writer:
         self.used: set[Node] = set()
 
     def option(self, end: Node, *, logged: bool = False, declared: bool = False) -> LinkOption:
+        self.shape = end.value.shape
         last = self._number(end)
         if logged:
             self.steps.append(
@@ -141,6 +142,11 @@ class _Writer:
         if leaf is ...:
             return {"ellipsis": True}
         if isinstance(leaf, Tensor):
+            if leaf.ndim == len(self.shape) and leaf.shape[:1] == self.shape[:1]:
+                # A value for each row is a constant only if it is the same for all.
+                if not (leaf == leaf[:1]).all():
+                    raise _Unstorable
+                leaf = leaf[:1]
             return leaf.detach().cpu()
         if type(leaf) in (int, float, bool, str, type(None)):
             return leaf
