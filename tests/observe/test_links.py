@@ -111,6 +111,12 @@ def normal_until(o, y, seen):
 
 CENSORED = {
     "hinge": lambda o, y, seen: (seen * (y - o) ** 2 + (1 - seen) * (y - o).relu() ** 2).mean(),
+    "mirrored hinge": lambda o, y, seen: (
+        seen * (o - y) ** 2 + (1 - seen) * (o - y).clamp_max(0) ** 2
+    ).mean(),
+    "log-normal times": lambda o, y, seen: (
+        seen * (y.log() - o) ** 2 / 2 - (1 - seen) * torch.special.log_ndtr(o - y.log())
+    ).mean(),
     "distribution": normal_until,
     "Cox": lambda o, y, seen: -((o - o[y[:, 0].argsort(descending=True)].logcumsumexp(0)) * seen).mean(),
 }
@@ -152,8 +158,8 @@ def weighted_loss(o, y, w):
 )
 def test_weights_of_rows_weight_the_calibration(loss, option, weighted):
     module = Stepping(loss)
-    data = [loader(*surveyed(module, rows), batch_size=1000) for rows in (100, 4000)]
-    x, y, w = surveyed(module, 20000)
+    x, y, w = surveyed(module, 4000)
+    data = loader(*surveyed(module, 100)), loader(x, y, w, batch_size=1000)
     prediction = gl.fit(module, *data, row_weights=option, noise="gaussian", **QUICKLY)(x)
     variance = (w * (y - prediction.mean) ** 2).sum() / w.sum() if weighted else (y - prediction.mean).var()
     assert prediction.variance.mean() == pytest.approx(float(variance), rel=0.2)

@@ -48,7 +48,7 @@ class Reading:
         call = self.call
         source = "predict" if "predict" in call.needs else call.module or "forward"
         part = "" if self.output is None else f", at {self.output!r},"
-        part += "" if call.link is None else f"{',' * (not part)} through {call.link},"
+        part += "" if call.link is None else f"{',' * (not part)} through {', '.join(call.link.functions)},"
         target = "the next token" if call.shift else "the batch's target"
         if call.targets_from != "form":
             target = f"the target of the loss in {call.targets_from}"
@@ -202,6 +202,8 @@ class _Trial:
         """The output itself where the loss compares that, or only scales and shifts it. Else it is linked."""
         try:
             plain = self._read(choice, recordings)
+        except SeveralOutputs:
+            raise
         except Doubt:
             if linked := self._linked(choice, recordings, has_plain=False):
                 return linked
@@ -212,26 +214,24 @@ class _Trial:
     def _linked(
         self, choice: Reading, recordings: list[Recording], *, has_plain: bool
     ) -> tuple[Reading, list[Rows]] | None:
-        network, recording = choice.bound(self.base), max(recordings, key=lambda r: r.batch_rows or 0)
-        calls = [c for c in recording.calls if c.module == choice.call.module and not c.from_weights]
-        if (
-            {"predict", "target"} & {*network.code}
-            or len(calls) != 1
-            or choice.task not in (None, "regression")
-        ):
+        network, module = choice.bound(self.base), choice.call.module
+        if {"predict", "target"} & {*network.code} or choice.task not in (None, "regression"):
             return None
         found: dict[tuple[Place, ...], tuple[Reading, list[Rows]]] = {}
-        for option in link_options(recording, calls[0]):
+        # A batch of rare counts may hold only zeros, and show nothing.
+        for option in next(filter(None, (link_options(recording, module) for recording in recordings)), []):
             link, is_new = option.link, all(set(option.places).isdisjoint(places) for places in found)
             if not is_new or not option.reads(network.output):
                 continue
             if (
                 has_plain
                 and option.is_straight
-                and (link.operands or not option.declared or len(link.steps) < 2)
+                and (link.operands or not option.declared or not link.functions)
             ):
                 # The output is a prediction as it is, and gapa(...) takes the model's own arguments.
                 return None
+            if not link.functions:
+                continue
             inputs_from = "call" if link.operands else choice.call.inputs_from
             call = replace(choice.call, link=link, inputs_from=inputs_from)
             with suppress(Doubt, RuntimeError):

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from gapa_lightning.compat.torch import pytree
 from gapa_lightning.core.containers import Place, tensors_in
-from gapa_lightning.observe.steps.loss import Doubt, Summand, Term, summands
+from gapa_lightning.observe.steps.loss import Doubt, Summand, Term, finite, summands
 from gapa_lightning.observe.steps.proof import Proof
-from gapa_lightning.observe.steps.tape import TRANSPARENT, Node, between
+from gapa_lightning.observe.steps.tape import TRANSPARENT, Node, ancestors, between
 from gapa_lightning.observe.steps.watching import ModuleCall, Recording
-from gapa_lightning.observe.tracing.link import HOMES, SHAPES, Link, is_arithmetic
+from gapa_lightning.observe.tracing.link import HOMES, Link, is_arithmetic
 
 # A link leaves these out, or its own broadcasting does their work.
 COPIES = {*TRANSPARENT, "clone", "contiguous", "cpu", "expand", "expand_as"}
-STRAIGHT = SHAPES | {"add", "radd", "sub", "rsub", "neg", "mul", "rmul", "div", "truediv", "addcmul"}
+STRAIGHT = {"add", "radd", "sub", "rsub", "neg", "mul", "rmul", "div", "truediv", "addcmul"}
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,15 @@ class LinkOption:
 
     @property
     def is_straight(self) -> bool:
-        return all(step["name"].strip("_") in STRAIGHT for step in self.link.steps if "name" in step)
+        return self.link.functions.keys() <= STRAIGHT
 
 
-def link_options(recording: Recording, call: ModuleCall) -> Iterator[LinkOption]:
+def link_options(recording: Recording, module: str) -> list[LinkOption]:
+    calls = [call for call in recording.calls if call.module == module and not call.from_weights]
+    return list(_options(recording, calls[0])) if len(calls) == 1 else []
+
+
+def _options(recording: Recording, call: ModuleCall) -> Iterator[LinkOption]:
     """The mean of each distribution that scored the data, and then each tensor that a target is best for.
 
     A count's loss commonly holds its exponential inside, so there the tensor is the prediction's logarithm.
@@ -54,11 +59,11 @@ def link_options(recording: Recording, call: ModuleCall) -> Iterator[LinkOption]
     for summand in ends:
         proved = _proved(nodes, summand, batch, logged=False)
         for node, target in proved or _proved(nodes, summand, batch, logged=True):
-            with suppress(_Unstorable):
+            with suppress(Doubt, _Unstorable):
                 writer = _Writer(recording, call)
                 option = writer.option(node, logged=not proved)
                 # What is known only with the target, such as its own scale, predicts nothing.
-                if writer.used.isdisjoint(recording.data.history(target)):
+                if writer.used.isdisjoint(recording.data.history(target)) and _rises(node, call):
                     yield option
 
 
@@ -72,7 +77,17 @@ def _proved(
         with suppress(Doubt):
             if term.data and term.is_differentiable:
                 found.append((node, Proof(term, everything, batch).own_target()))
-    return [(node, target) for node, target in found if target is not None]
+    return [(node, target) for node, target in found if target is not None and target.min() != target.max()]
+
+
+def _rises(node: Node, call: ModuleCall) -> bool:
+    """An error, such as a censoring time minus the output, has a best value too, but is no prediction."""
+    slopes = [
+        Term([part], Summand(node, 1)).slope(finite(part.value))
+        for part in call.returned
+        if part in ancestors([node])
+    ]
+    return all((slope >= 0).all() for slope in slopes)
 
 
 class _Unstorable(Exception):

@@ -82,9 +82,11 @@ class Link(Record, schema="link"):
     def operand_names(self) -> str:
         return " and ".join("batch" + "".join(f"[{key!r}]" for key in place) for place in self.operands)
 
-    def __str__(self) -> str:
-        names = [step["name"].strip("_") for step in self.steps if "name" in step]
-        return ", ".join(dict.fromkeys(name for name in names if name not in SHAPES)) or "a selection"
+    @property
+    def functions(self) -> dict[str, None]:
+        """The names of those that change values, in their order."""
+        names = (step["name"].strip("_") for step in self.steps if "name" in step)
+        return dict.fromkeys(name for name in names if name not in SHAPES)
 
 
 def is_arithmetic(name: str) -> bool:

@@ -88,7 +88,9 @@ def test_a_loop_may_take_any_number_of_steps(cell):
     assert seen.pre(loop).shape == (6, 12, 4)
     gradient = seen.pull_back([loop], torch.ones(6, 1))[0]
     last = seen.post(loop)[:, -1].requires_grad_()
-    torch.testing.assert_close(gradient[:, -1], torch.autograd.grad(model.head(last.sigmoid()).sum(), last)[0])
+    torch.testing.assert_close(
+        gradient[:, -1], torch.autograd.grad(model.head(last.sigmoid()).sum(), last)[0]
+    )
     assert (gradient[:, -2] != 0).any() and (propagated(gapa, x) > 0).all()
 
 
