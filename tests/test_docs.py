@@ -20,6 +20,18 @@ def test_the_examples_for_an_existing_project_run_and_do_what_they_say():
     torch.testing.assert_close(names["gapa"](x).variance, names["callback"].gapa(x).variance)
 
 
+def test_the_way_from_a_dataframe_to_monthly_updates_runs_and_keeps_its_coverage():
+    names = {}
+    for example in examples("docs/deployment.md"):
+        exec(example, names)
+    orders, coverage = names["orders"], list(names["coverage"].values())
+    assert names["quotes"].index.equals(orders.index) and names["to_label"].index.nunique() == 20
+    assert sum(coverage) / len(coverage) > 0.85
+    stale = names["gl"].load(names["checkpoint"]).predict(orders).to_frame()
+    errors = [(orders["price"] - quotes["expected"]).abs().mean() for quotes in (names["quotes"], stale)]
+    assert errors[0] < errors[1] / 2
+
+
 def test_every_message_in_the_troubleshooting_page_is_one_that_the_code_raises():
     source = "".join(path.read_text() for path in (ROOT / "gapa_lightning").rglob("*.py"))
     source = re.sub(r"""["']\n\s+f?["']""", "", source)

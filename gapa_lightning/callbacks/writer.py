@@ -46,7 +46,7 @@ class PredictionWriter(EitherCallback):
         >>> trainer.fit(model, data)
         >>> _ = trainer.predict(model, data)
         >>> print(Path("out.csv").read_text().splitlines()[0])
-        "mean","std","lower","upper","novelty"
+        "mean","expected","std","lower","upper","novelty"
     """
 
     # A release's pickle has neither.

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
+from gapa_lightning.callbacks.columns import TableWriter, check_format
 from gapa_lightning.callbacks.gapa import GAPACallback
 from gapa_lightning.cli.commands import CLI
 from gapa_lightning.cli.console import command
@@ -21,7 +22,7 @@ from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.storage.files import read_torch_file
 from gapa_lightning.storage.locations import Location, inside, is_file, location, parent
 
-COMMANDS = ("recalibrate",)
+COMMANDS = ("select", "update", "recalibrate")
 
 
 def calibration_owner(trainer: Trainer, model: LightningModule) -> PredictorModule | GAPACallback:
@@ -37,6 +38,54 @@ def calibration_owner(trainer: Trainer, model: LightningModule) -> PredictorModu
 
 class LabellingTrainer(Trainer):
     # Lightning's CLI makes each command from a method of its Trainer.
+
+    def select(
+        self,
+        model: LightningModule,
+        datamodule: LightningDataModule | None,
+        *,
+        input: str,
+        count: int,
+        ckpt_path: str,
+        output: str = "chosen.csv",
+    ) -> None:
+        """Writes the rows of a table that are most worth labelling, the best first.
+
+        Args:
+            model: The run's module.
+            datamodule: The run's table.
+            input: The table of rows to choose from. It needs no target, and may be larger than memory.
+            count: Number of rows to choose.
+            ckpt_path: The run's checkpoint.
+            output: The .csv or .parquet file, which must not exist.
+        """
+        check_format(path := _unused(output, "select"))
+        calibrated, table = self._calibrated(model, datamodule, ckpt_path, "select")
+        with TableWriter(path) as file:
+            file.write(table.cells_at(input, calibrated.select(input, count).numpy()))
+        rank_zero_info(f"Wrote {count:,} rows to label to {path}")
+
+    def update(
+        self,
+        model: LightningModule,
+        datamodule: LightningDataModule | None,
+        *,
+        input: str,
+        ckpt_path: str,
+        output: str | None = None,
+    ) -> None:
+        """Adds a file of newly labelled rows to what a run's error bars know.
+
+        Args:
+            model: The run's module.
+            datamodule: The run's table.
+            input: A table of labelled rows that neither the network nor its calibration has seen.
+            ckpt_path: The run's checkpoint.
+            output: The new calibration's file, which must not exist. By default updated-1.pt beside the
+                checkpoint, or the next free number.
+        """
+        path = _unused(output, "update") if output else _numbered(ckpt_path, "updated")
+        self._save(self._calibrated(model, datamodule, ckpt_path, "update")[0].update(input), path)
 
     def recalibrate(
         self,
@@ -130,6 +179,18 @@ class LabellingCLI(CLI):
             if stored and isinstance(self.datamodule, TableDataModule):
                 self.datamodule._calibrated_on = TrainedTable.from_state(stored).calibrated_on
         return trainer
+
+    def after_select(self) -> None:
+        labelled = command("update", *self._run_options(), "--input", self.config["select"]["output"])
+        rank_zero_info(f"Once they have their labels: {labelled}")
+
+    def after_update(self) -> None:
+        if self.config["update"]["calibration"] is None:
+            rank_zero_info("It started from the run's own calibration, and not from an earlier update.")
+        rank_zero_info(
+            f"To add later labels to it: {command('update', *self._new_run(), '--input', 'NEW.csv')}"
+        )
+        self._suggest_predict(self._new_run())
 
     def after_recalibrate(self) -> None:
         test = command("test", *self._new_run(), "--data.test_path", "NEW.csv")

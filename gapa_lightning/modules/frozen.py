@@ -61,7 +61,7 @@ class FrozenBackboneModule(MoveHooks, PredictorModule):
     @cached_property
     def _calibrated(self) -> GAPA | Laplace:
         with torch.inference_mode(False):
-            return self._bind(self._code)
+            return self._bind(self._code)._reading(self._table)
 
     @cached_property
     def _following(self) -> Splitter:
@@ -84,6 +84,7 @@ class FrozenBackboneModule(MoveHooks, PredictorModule):
         return user_code(self.options, trainer_of(self))
 
     def teardown(self, stage: str) -> None:
+        super().teardown(stage)
         self._forget()
 
     def _before_move(self) -> None:

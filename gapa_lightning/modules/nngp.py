@@ -22,6 +22,7 @@ from gapa_lightning.methods.nngp.model import NNGP
 from gapa_lightning.methods.nngp.relevance import describe
 from gapa_lightning.methods.nngp.sources import read_pair
 from gapa_lightning.methods.nngp.streams import Stream
+from gapa_lightning.methods.tables import is_table
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.modules.stored_table import missing_for
 from gapa_lightning.modules.trainer_data import (
@@ -160,7 +161,7 @@ class NNGPModule(PredictorModule):
         """As `NNGP.recalibrate`, for a loader or a pair `(x, y)`. It returns a new module."""
         # The GP knows nothing of the hooks by which this module or its DataModule changes batches.
         code = UserCode(datamodule=getattr(trainer_of(self), "datamodule", None))
-        pair = read_pair(loader, BoundCall(self, code=code))
+        pair = loader if is_table(loader) else read_pair(loader, BoundCall(self, code=code))
         return super().recalibrate(pair, class_offsets=class_offsets, missing=missing)
 
     def setup(self, stage: str) -> None:
@@ -215,7 +216,7 @@ class NNGPModule(PredictorModule):
 
     @property
     def _calibrated(self) -> NNGP:
-        return self.nngp.to(self.device)
+        return self.nngp.to(self.device)._reading(self._table)
 
     def _adopt(self, calibrated: NNGP) -> None:
         self.nngp = calibrated

@@ -15,7 +15,9 @@ from gapa_lightning.compat.twins import EitherModule
 from gapa_lightning.core.prediction import AnyPrediction, Prediction
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.methods.pipeline import Calibrated
+from gapa_lightning.methods.tables import TableReader
 from gapa_lightning.modules.scoreboard import Scoreboard, predict_all, weights_of
+from gapa_lightning.modules.stored_table import table_in, table_of
 from gapa_lightning.observe.loading.reader import RawBatch
 from gapa_lightning.observe.loading.sources import FindRows
 from gapa_lightning.observe.steps.splitter import Splitter
@@ -32,6 +34,7 @@ class PredictorModule(EitherModule):
     kind: ClassVar[str]
     # The command line's --calibration, which takes the place of the checkpoint's own.
     _calibration_file: StrPath | None = None
+    _table: TableReader | None = None
 
     def __init__(self) -> None:
         super().__init__()
@@ -70,9 +73,27 @@ class PredictorModule(EitherModule):
         Returns:
             A new module around the same network. This one is unchanged.
         """
+        return self._around(
+            self._calibrated.recalibrate(loader, class_offsets=class_offsets, missing=missing)
+        )
+
+    def predict(self, loader: Any) -> AnyPrediction:
+        """Predict a loader or a DataFrame in this process, as `GAPA.predict` does.
+
+        Args:
+            loader: Batches like the validation loader's or, after a fit on a table, a DataFrame.
+        """
+        return self._calibrated.predict(loader)
+
+    def _around(self, calibrated: Calibrated) -> Self:
         module = copy.copy(self)
-        module._adopt(self._calibrated.recalibrate(loader, class_offsets=class_offsets, missing=missing))
+        module._table = calibrated._table
+        module._adopt(calibrated)
         return module
+
+    def teardown(self, stage: str) -> None:
+        if stage == "fit":
+            self._table = table_of(self.trainer)
 
     def update(self, loader: Any) -> Self:
         """Learn from newly labelled rows without retraining, as `GAPA.update` does.
@@ -83,9 +104,7 @@ class PredictorModule(EitherModule):
         Returns:
             A new module around the same network. This one is unchanged.
         """
-        module = copy.copy(self)
-        module._adopt(self._calibrated.update(loader))
-        return module
+        return self._around(self._calibrated.update(loader))
 
     def select(self, pool: Any, count: int) -> Tensor:
         """Choose the rows to label next, as `GAPA.select` does.
@@ -131,6 +150,7 @@ class PredictorModule(EitherModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if path := getattr(trainer_of(self), "ckpt_path", None):
             check_archive(path)
+        self._table = table_in(checkpoint)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD([self.anchor], lr=0)

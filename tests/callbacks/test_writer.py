@@ -48,11 +48,17 @@ def predicted(run, path, output="out.parquet", devices=1, **options):
 def test_the_users_columns_come_first_and_are_matched_by_name(prices):
     new = NEW.iloc[:, ::-1].rename(columns=str.upper).assign(code="007")
     out = predicted(prices, saved(new, "new.csv", sep=";", decimal=","), level=0.8, conformal=True)
-    assert list(out) == [*new, "mean", "std", "lower", "upper", "novelty", "flags"]
+    assert list(out) == [*new, "mean", "expected", "std", "lower", "upper", "novelty", "flags"]
     assert out["code"].eq("007").all() and out["AREA"][0] == str(NEW["area"][0]).replace(".", ",")
     expected = prices[2]
-    columns = [expected.mean, expected.std, *expected.interval(0.8, True), expected.novelty[:, None]]
-    np.testing.assert_allclose(out.iloc[:, -6:-1], torch.cat(columns, 1), rtol=1e-4)
+    columns = [
+        expected.mean,
+        expected.mean + expected.bias,
+        expected.std,
+        *expected.interval(0.8, True),
+        expected.novelty[:, None],
+    ]
+    np.testing.assert_allclose(out.iloc[:, -7:-1], torch.cat(columns, 1), rtol=1e-4)
     assert out["flags"].eq("").all()
 
 
@@ -123,6 +129,15 @@ def test_no_cell_or_name_becomes_a_formula_and_no_column_is_overwritten(prices):
     assert out["Mean"].eq(7).all()
     np.testing.assert_allclose(out["predicted_mean"], prices[2].mean[:6, 0], rtol=1e-4)
     assert predicted(prices, "new.parquet")["=HYPERLINK(1)"].tolist() == cells
+
+
+@pytest.mark.parametrize("separator", [";", "\t"])
+def test_no_formula_appears_where_a_spreadsheet_splits_at_another_separator(prices, separator):
+    cells = ["a;=1+1;", 'a; "@A1', "a\t+A1", "a\n=A1", "a; b=c"]
+    out = predicted(prices, saved(NEW[:5].assign(note=cells), "new.parquet"), "out.csv")
+    parts = [part for line in Path("out.csv").read_text().splitlines() for part in line.split(separator)]
+    assert [part for part in parts if part.lstrip(' "').startswith(tuple("=+-@"))] == []
+    assert out["note"].str.replace("'", "").tolist() == cells
 
 
 def test_two_ranks_write_every_row_once_and_in_order(prices, monkeypatch):

@@ -1,4 +1,4 @@
-"""`gapa recalibrate`, on the stored run of the first release."""
+"""`gapa select`, `update` and `recalibrate`: on a new run, and on the stored one of the first release."""
 
 import shutil
 from pathlib import Path
@@ -9,7 +9,7 @@ import torch
 
 import gapa_lightning as gl
 from gapa_lightning.datamodules import TableDataModule
-from tests.tables import houses, saved, tensors
+from tests.tables import fitted, houses, saved, tensors
 
 CHECKPOINT = "checkpoints/epoch=29-step=30.ckpt"
 RUN = ["--ckpt_path", CHECKPOINT]
@@ -76,3 +76,41 @@ def test_recalibrate_refuses_with_a_reason_and_writes_nothing(gapa, options, mes
     with pytest.raises(SystemExit, match=message):
         gapa("recalibrate", *RUN, *options)
     assert len(list(Path("checkpoints").iterdir())) == 2
+
+
+@pytest.fixture(scope="module")
+def new_run(tmp_path_factory):
+    torch.manual_seed(0)
+    return fitted(houses(300), tmp_path_factory.mktemp("run"))[0]
+
+
+def test_select_writes_the_pools_own_rows_in_the_order_chosen(gapa, new_run, monkeypatch):
+    monkeypatch.setattr("gapa_lightning.datamodules.tables.files.CHUNK_CELLS", 1)
+    pool = houses(1500, seed=3).drop(columns="price").assign(note="=A1")
+    select = ["select", "--ckpt_path", new_run, "--input", saved(pool, "pool.csv"), "--count", 20]
+    gapa(*select)
+    chosen = pd.read_csv("chosen.csv")
+    assert chosen["id"].tolist() == (gl.load(new_run).select(pool, 20) + 1).tolist()
+    assert list(chosen) == list(pool) and chosen["note"].eq("'=A1").all()
+    with pytest.raises(SystemExit, match="select replaces nothing"):
+        gapa(*select)
+
+
+def test_updates_build_on_one_another_and_replace_nothing(shown, new_run):
+    run = ["--ckpt_path", new_run]
+    *_, again, _ = shown("update", *run, "--input", "labelled.csv", "--output", "march.pt")
+    before = Path("march.pt").read_bytes()
+    shown(pasted=shown(pasted=again)[-1])
+    april = pd.read_csv("NEW.csv")
+    expected = gl.load(new_run, calibration="march.pt").update(april).predict(april).to_frame()
+    out = pd.read_csv("predictions.csv")
+    pd.testing.assert_series_equal(out["upper"], expected["upper"], check_dtype=False, rtol=1e-5)
+    assert (out["price"] - out["expected"]).abs().mean() < (out["price"] - out["mean"]).abs().mean() / 5
+    refused = {
+        "update replaces nothing": ["update", "--input", "NEW.csv", "--output", "march.pt"],
+        "the calibration has learnt from": ["test", "--data.test_path", "labelled.csv"],
+    }
+    for message, words in refused.items():
+        with pytest.raises(SystemExit, match=message):
+            shown(*words, *run, "--calibration", "march.pt")
+    assert Path("march.pt").read_bytes() == before

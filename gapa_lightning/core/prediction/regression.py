@@ -320,7 +320,8 @@ class RegressionPrediction(Prediction, schema="regression prediction"):
         self, level: float, conformal: bool, targets: list[str] | None, classes: list[str] | None
     ) -> Columns:
         lower, upper = self.interval(level, conformal)
-        return number_columns({"mean": self.mean, "std": self.std, "lower": lower, "upper": upper}, targets)
+        centres = {"mean": self.mean, "expected": self.mean + self.bias}
+        return number_columns(centres | {"std": self.std, "lower": lower, "upper": upper}, targets)
 
     def _outcomes(self, y: Tensor, level: float, levels: Sequence[float]) -> dict[str, Tensor]:
         y = aligned(y, self.mean.shape)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from numbers import Real
+from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -39,7 +40,7 @@ def typed(values: pd.Series) -> tuple[pa.Array, pa.Array]:
             # pandas' periods and intervals would come out as their inner numbers.
             if not isinstance((cells := pa.array(values, from_pandas=True)).type, pa.BaseExtensionType):
                 return cells, pa.nulls(len(cells))
-    known = [None if absent else cell for cell, absent in zip(values, values.isna(), strict=True)]
+    known: list[Any] = [None if absent else cell for cell, absent in zip(values, values.isna(), strict=True)]
     numbers = [float(cell) if _is_number(type(cell)) else None for cell in known]
     text = [None if cell is None else str(cell) for cell in known]
     return pa.array(text, pa.string()), pa.array(numbers, pa.float64())
