@@ -35,6 +35,8 @@ class Measurement(NamedTuple):
         unpadded: A distance for each position again, with NaN at padding.
         factors: `(batch, rank)`. Their inner products are the posterior covariances between rows, in units
             of the noise variance. All outputs share them.
+        blind: Like `raw`: a variance for the rows that the model knows nothing of, such as a new user's. It
+            counts unless the validation rows held enough of them.
     """
 
     raw: Tensor
@@ -42,6 +44,7 @@ class Measurement(NamedTuple):
     features: Tensor | None = None
     unpadded: Tensor | None = None
     factors: Tensor | None = None
+    blind: Tensor | None = None
 
 
 class Calibration(Record, schema="calibration"):

@@ -23,7 +23,7 @@ def predict(
     inputs: Inputs | None = None,
 ) -> AnyPrediction:
     """`mean` is the model's output. `position` gives each row's step, where the rows are positions."""
-    raw, distance, features, unpadded, factors = measured
+    raw, distance, features, unpadded, factors, blind = measured
     familiarity, noise, floor, unfamiliar = calibration.familiarity, calibration.noise, None, None
     shared: dict[str, Any] = {"_conformal": calibration.conformal, "_axes": max(1, layout.ndim)}
     constant, raw_weight, distance_weight, highest_floor = calibration.weights_as(raw.dtype)
@@ -46,7 +46,7 @@ def predict(
         if familiarity.lengthscale:
             added = added.addcmul(distance_weight, familiarity.variance(distance))
             unfamiliar = familiarity.floor(distance)
-            floor = highest_floor * unfamiliar
+            floor = (highest_floor if blind is None else highest_floor + blind.view_as(raw)) * unfamiliar
     elif features is not None:
         features = features.view(-1, *[1] * (mean.ndim - 1), features.shape[-1])
     common = None

@@ -64,7 +64,8 @@ SCHEMAS = {
     # GAPA. The search's parameters are `log_weights`, and `sites.N.` with `factor`, `stretch`, `log_signal`.
     "gapa": Schema("posterior", head="calibration"),
     "search": Schema("free parameters best misses", head="calibration"),
-    "posterior": Schema("plan gps stored", added=_absent("extent hashes features")),
+    "posterior": Schema("plan gps stored", added=_absent("extent hashes features known")),
+    "known rows": Schema("tables output_mean output_variance"),
     "plan": Schema(
         "sites joint_site joint_sequence output layout",
         added={"call": None, "output_size": 1.0, "unsaved": None, "by_position": False, "probes": None},

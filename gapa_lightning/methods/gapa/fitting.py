@@ -13,6 +13,7 @@ from gapa_lightning.core.targets import IGNORED
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.gapa.distance import joint_vectors, store_vectors
 from gapa_lightning.methods.gapa.features import NeuronFeatures
+from gapa_lightning.methods.gapa.lookups import LookupCounts
 from gapa_lightning.methods.gapa.measuring import GAPAMethod
 from gapa_lightning.methods.gapa.neurons import empirical_gps
 from gapa_lightning.methods.gapa.plan import Trace, trace, without_autocast
@@ -73,10 +74,10 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
     features = NeuronFeatures.of(plan)
     features = features and features.to(device_of(network.model))
 
-    def observe() -> tuple[list[_Observed], Sample, Tally, FeatureSums]:
+    def observe() -> tuple[list[_Observed], Sample, Tally, FeatureSums, LookupCounts]:
         gram, differentiated = FeatureSums(), [] if features is None else features.chosen(plan)
         observed, tally = [_Observed(site) for site in plan.sites], Tally(plan.layout, options.missing)
-        rows = ROWS_PER_STORED_VECTOR * count
+        rows, lookups = ROWS_PER_STORED_VECTOR * count, LookupCounts()
         vectors = Sample(max(2 * count, min(rows, JOINT_VALUES // getattr(plan.joint_site, "neurons", 1))))
         with borrowed(network.model) as names:
             for batch in train.with_progress():
@@ -88,6 +89,8 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
                     with without_autocast(seen.output.device):
                         blocks = features.blocks(seen, plan)
                     gram.add(blocks if kept is None else [block[kept] for block in blocks])
+                if plan.joint_site is not None and not plan.by_position:
+                    lookups.add(seen, kept, not plan.layout.positional)
                 keys = sample_keys(batch.place, 1, kept)
                 for site in observed:
                     site.add(seen, batch.place, keys, kept)
@@ -96,9 +99,9 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
                     if plan.by_position:
                         keys = sample_keys(batch.place, joint.shape[1], _counted(seen, plan.joint_site, kept))
                     vectors.add(keys, joint)
-        return [site.on_cpu() for site in observed], vectors, tally.reduced(), gram.reduced()
+        return [site.on_cpu() for site in observed], vectors, tally.reduced(), gram.reduced(), lookups
 
-    sites, samples, tallies, grams = map(list, zip(*train.ranks.gather(observe), strict=True))
+    sites, samples, tallies, grams, lookups = map(list, zip(*train.ranks.gather(observe), strict=True))
     gps = []
     for parts in zip(*sites, strict=True):
         columns = Sample.merged([part.sample for part in parts])
@@ -115,7 +118,8 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
     hashes, extent = Tally.merged(tallies)
     whitener = FeatureSums.whitener(grams)
     features = None if features is None or whitener is None else replace(features, whitener=whitener)
-    posterior = Posterior(plan, gps, stored, extent, hashes[:STORED_HASHES].clone(), features)
+    known = LookupCounts.known(lookups)
+    posterior = Posterior(plan, gps, stored, extent, hashes[:STORED_HASHES].clone(), features, known)
     return posterior.to(device_of(network.model)), hashes
 
 

@@ -71,6 +71,8 @@ class Trace:
     shrink: Tensor | None = field(default=None, kw_only=True)
     # The input and the weight of the last linear layer.
     head: tuple[Tensor, Tensor] | None = field(default=None, kw_only=True)
+    # As in `Tracer`.
+    lookups: list[tuple[str, Tensor, int]] = field(default_factory=list, kw_only=True)
     # Whether all of this, gradients too, can be differentiated in the inputs.
     smooth: bool = field(default=False, kw_only=True)
     _sensitivities: dict[SiteKey, Tensor] = field(default_factory=dict, init=False)
@@ -189,7 +191,13 @@ def trace(
         shrink = (FLOAT16_OUTPUT / size).clamp_max(1).log2().floor().exp2()
     mean = output if smooth else output.detach()
     seen = Trace(
-        plan.layout.batched(output), mean, tracer.values, shrink=shrink, head=tracer.head, smooth=smooth
+        plan.layout.batched(output),
+        mean,
+        tracer.values,
+        shrink=shrink,
+        head=tracer.head,
+        lookups=tracer.lookups,
+        smooth=smooth,
     )
     if ragged:
 

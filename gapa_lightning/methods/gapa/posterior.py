@@ -9,6 +9,7 @@ from torch import Tensor
 from gapa_lightning.core.fitted import Calibration, Measurement
 from gapa_lightning.methods.gapa.distance import StoredVectors, joint_vectors
 from gapa_lightning.methods.gapa.features import NeuronFeatures
+from gapa_lightning.methods.gapa.lookups import FAR, KnownRows
 from gapa_lightning.methods.gapa.neurons import NeuronGPs
 from gapa_lightning.methods.gapa.plan import Plan, Trace, without_autocast
 from gapa_lightning.methods.gapa.propagation import propagate
@@ -28,6 +29,7 @@ class Posterior(Record, schema="posterior"):
     hashes: Tensor | None = None
     # Of the covariance between rows.
     features: NeuronFeatures | None = None
+    known: KnownRows | None = None
 
     @cached_property
     def tables(self) -> list[VarianceTable]:
@@ -49,7 +51,15 @@ class Posterior(Record, schema="posterior"):
             vectors = joint_vectors(trace, plan)
             distance, features = stored.measure(vectors.flatten(0, -2), trace.rounding(plan.joint_site))
             if not plan.by_position:
-                return Measurement(raw, distance, features, factors=factors)
+                if self.known is None:
+                    return Measurement(raw, distance, features, factors=factors)
+                is_new = self.known.is_new(trace)
+                blind = self.known.variance(trace.output.detach().to(raw.dtype)) * is_new.view(
+                    -1, *[1] * (trace.output.ndim - 1)
+                )
+                distance = distance + FAR * stored.spread * is_new
+                blind = None if plan.layout.task.has_classes else blind
+                return Measurement(raw, distance, features, factors=factors, blind=blind)
             shape = vectors.shape[:2]
             distance, features, unpadded = (
                 distance.view(shape),

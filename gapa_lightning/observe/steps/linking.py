@@ -77,7 +77,7 @@ def _proved(
         with suppress(Doubt):
             if term.data and term.is_differentiable:
                 found.append((node, Proof(term, everything, batch).own_target()))
-    return [(node, target) for node, target in found if target is not None and target.min() != target.max()]
+    return [(node, target) for node, target in found if target is not None]
 
 
 def _rises(node: Node, call: ModuleCall) -> bool:

@@ -159,7 +159,8 @@ class Proof:
         """The tensor of the step's whose amounts, as they are, the loss asks for."""
         start, slope = self.reach()
         found = self._guessed(start, slope, False) if slope.any() else None
-        return None if found is None else found.given
+        # An error, too, has a best value. It is the same for all rows.
+        return None if found is None or len(found.target[slope != 0].unique()) < 2 else found.given
 
     def _guessed(self, start: Tensor, slope: Tensor, known: bool) -> Labels | None:
         reached = slope != 0

@@ -105,6 +105,8 @@ class Tracer(TorchFunctionMode):
         self.of_results = any(RESULT in key.function for key in wanted)
         self.turns: dict[SiteKey, list[SiteValues]] = {key: [] for key in wanted if AFTER in key.function}
         self.latest_owner = ""
+        # Each use of an embedding table: its module, the indices, and the table's number of rows.
+        self.lookups: list[tuple[str, Tensor, int]] = []
         self.unpadded: Tensor | None = None
         self.recording = False
         # The input and the weight of the latest linear layer that was recorded.
@@ -166,7 +168,10 @@ class Tracer(TorchFunctionMode):
             self.latest_owner = self.names.get(self._caller().get("self"), "")  # type: ignore[arg-type]
             if self.of_results and func not in CELLS:
                 self._record_result(self._next_key(function_name(func) + RESULT, self._caller()), result)
-        if func in HEADS:
+        if func is F.embedding and len(args) > 1:
+            owner = self.names.get(self._caller().get("self"), "")  # type: ignore[arg-type]
+            self.lookups.append((f"{owner} {tuple(args[1].shape)}", args[0], len(args[1])))
+        elif func in HEADS:
             self.head = args[:2] if self.recording and len(args) > 1 else None
         elif func in FUSED:
             key = self._next_key(FUSED[func], self._caller())
