@@ -6,12 +6,18 @@ LAPLACE := laplace-torch curvlinops-for-pytorch backpack-for-pytorch einconv ein
 # pip compiles nothing, which saves a minute, so Python must keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-projects test-oldest demo
+.PHONY: test lint pytest test-projects test-oldest demo
 
+# Side by side, since mypy keeps only one core busy.
 test: .venv/installed
+	$(MAKE) -j2 lint pytest
+
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+pytest: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
 
 # The recipes for six other libraries, which never become dependencies.

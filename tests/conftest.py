@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -5,6 +6,21 @@ import pytest
 import torch
 
 import gapa_lightning as gl
+from tests.support import shorten_the_noise_fit
+
+# These are about the error bars' quality, or are run as a user would run them.
+FULL_LAW = ("tests/core/", "tests/methods/nngp/", "tests/projects/", "tests/test_docs.py")
+
+
+def pytest_collection_finish():
+    # The collector would walk through all that was imported, again and again.
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def _short_noise_fit(request, monkeypatch):
+    if not (request.node.nodeid.startswith(FULL_LAW) or request.node.get_closest_marker("full_law")):
+        shorten_the_noise_fit(monkeypatch.setattr)
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Small models, data and independent references that many tests share."""
 
+import multiprocessing
 import sys
 
 import gpytorch
@@ -10,6 +11,8 @@ from lightning_utilities.core.imports import RequirementCache
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from gapa_lightning.core.minimise import minimise
+from gapa_lightning.core.noise import channel_fit, learned, network
 from gapa_lightning.core.rows import Inputs
 from gapa_lightning.methods.gapa.plan import trace
 from gapa_lightning.observe.tracing.borrowing import borrowed
@@ -21,6 +24,30 @@ RECENT_LIGHTNING = bool(RequirementCache("lightning>=2.6"))
 needs_recent_lightning = pytest.mark.skipif(not RECENT_LIGHTNING, reason="needs Lightning 2.6")
 SAFELY = {"weights_only": True} if RECENT_LIGHTNING else {}
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def shorten_the_noise_fit(patch=setattr):
+    """The default law, with a few steps of each optimiser. In full it takes most of a small `gl.fit`."""
+    patch(channel_fit, "minimise", lambda loss, start, **_: minimise(loss, start, steps=4))
+    patch(learned, "TRIALS", learned.TRIALS[:3])
+    patch(network, "STEPS", 30)
+
+
+def started(function, *args):
+    """A process for what cannot be undone. It is forked where it can be, and so imports nothing again."""
+    process = multiprocessing.get_context(QUICK.removeprefix("ddp_")).Process(target=function, args=args)
+    process.start()
+    return process
+
+
+def exit_codes(*processes):
+    try:
+        for process in processes:
+            process.join(200)
+        return [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
 
 
 def mlp(inputs=3, outputs=1, width=8, activation=nn.Tanh):

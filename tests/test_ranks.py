@@ -1,5 +1,6 @@
 """Two processes against one, with row counts that do not divide evenly."""
 
+import pickle
 from pathlib import Path
 
 import pandas as pd
@@ -44,6 +45,7 @@ class Stream(IterableDataset):
         return zip(self.x[rank::size], self.y[rank::size], strict=True)
 
 
+@pytest.mark.full_law
 @ACCELERATORS
 def test_the_callback_on_two_ranks_gives_the_calibration_metrics_and_file_of_one(accelerator):
     module, callback, data = Counting(), gl.GAPACallback(), loaders(mlp(), 1301, 203, shuffle=True)
@@ -83,7 +85,9 @@ def test_the_module_on_two_ranks_learns_what_one_does_from_the_same_batches(acce
     modules = [gl.GAPAModule(net, steps=20) for _ in range(2)]
     one = trainer(max_epochs=20, default_root_dir="one")
     one.fit(modules[0], *loaders(net, batch_size=301))
-    two = trainer(max_epochs=20, accelerator=accelerator, devices=2, strategy="ddp_spawn")
+    two = trainer(max_epochs=20, accelerator=accelerator, devices=2, strategy=QUICK)
+    # As spawning would hand it to a worker.
+    modules[1] = pickle.loads(pickle.dumps(modules[1]))
     two.fit(modules[1], *loaders(net, batch_size=151))
     assert not torch.allclose(modules[0](X).variance, gl.fit(net, *loaders(net))(X).variance, rtol=0.05)
     assert_same_prediction(modules[1](X), modules[0](X), rtol=2e-3)

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,10 +13,10 @@ from lightning.pytorch import Callback, callbacks
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 import gapa_lightning as gl
-from tests.support import Regressor, assert_same_prediction, loaders, mlp, trainer
+from gapa_lightning.callbacks import gapa
+from tests.support import Regressor, assert_same_prediction, exit_codes, loaders, mlp, started, trainer
 
 X = torch.linspace(-2, 2, 30).reshape(10, 3)
-ROOT = Path(__file__).parents[2]
 
 
 def test_a_checkpoint_leads_to_its_calibration_after_the_folder_has_moved():
@@ -135,31 +134,24 @@ def early_stopped(callback, **options):
     return trainer(callbacks=[callback, stopper], max_epochs=50, **options), module, data
 
 
-KILLED = """
-import os, sys
-import gapa_lightning as gl
-from gapa_lightning.callbacks import gapa
-from tests.callbacks.test_checkpoints import early_stopped
-
-fit_free = gapa.fit_free
-gapa.fit_free = lambda *args: os.kill(os.getpid(), int(sys.argv[1])) or fit_free(*args)
-run, module, data = early_stopped(gl.GAPACallback())
-run.fit(module, *data)
-"""
+def killed_in_calibration(number):
+    fit_free = gapa.fit_free
+    gapa.fit_free = lambda *args: os.kill(os.getpid(), number) or fit_free(*args)
+    run, module, data = early_stopped(gl.GAPACallback(noise="gaussian"))
+    run.fit(module, *data)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
 def test_after_a_signal_during_calibration_one_call_finishes_the_job(name):
-    command = [sys.executable, "-c", KILLED, str(int(getattr(signal, name)))]
-    subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True)
+    exit_codes(started(killed_in_calibration, getattr(signal, name)))
     # Lightning turns SIGTERM into a flag, so the calibration may have been finished.
     (path,) = [*Path("checkpoints").glob("before-gapa-*.ckpt")] or Path("checkpoints").glob("epoch*.ckpt")
     assert path.name.startswith("before") or (name == "SIGTERM" and any(path.parent.glob("gapa-*.pt")))
-    run, module, data = early_stopped(whole := gl.GAPACallback(), default_root_dir="whole")
+    run, module, data = early_stopped(whole := gl.GAPACallback(noise="gaussian"), default_root_dir="whole")
     run.fit(module, *data)
     if path.name.startswith("before"):
-        resumed, module, data = early_stopped(gl.GAPACallback())
+        resumed, module, data = early_stopped(gl.GAPACallback(noise="gaussian"))
         resumed.fit(module, *data, ckpt_path=path)
         assert resumed.global_step == run.global_step
         path = resumed.checkpoint_callback.best_model_path

@@ -4,8 +4,6 @@ import itertools
 import os
 import random
 import socket
-import subprocess
-import sys
 import types
 from pathlib import Path
 
@@ -22,6 +20,7 @@ from lightning.pytorch.callbacks import (
 )
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
@@ -30,10 +29,13 @@ from gapa_lightning.metrics import NLL
 from tests.support import (
     Regressor,
     assert_same_prediction,
+    exit_codes,
     loader,
     loaders,
     mlp,
     needs_recent_lightning,
+    shorten_the_noise_fit,
+    started,
     trainer,
 )
 
@@ -272,36 +274,25 @@ def test_what_cannot_be_supported_is_refused_before_training(data):
             gl.GAPACallback().setup(run, module, "fit") if arguments else calibrated(module, *data)
 
 
-NODE = """
-import torch, gapa_lightning as gl
-from tests.support import Regressor, loaders, mlp, trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
-torch.manual_seed(0)
-data, callbacks = loaders(mlp()), [gl.GAPACallback(), ModelCheckpoint(monitor="val_loss")]
-trainer(callbacks=callbacks, num_nodes=2, devices=1, strategy="ddp").fit(Regressor(), *data)
-callbacks[0].gapa.save("own.pt")
-"""
+def node(rank, port):
+    cluster = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "NODE_RANK": rank, "LOCAL_RANK": "0"}
+    os.environ.update(cluster)
+    Path(rank).mkdir()
+    os.chdir(rank)
+    # Lightning read the rank when it was imported.
+    rank_zero_only.rank = int(rank)
+    shorten_the_noise_fit()
+    torch.manual_seed(0)
+    data, callbacks = loaders(mlp()), [gl.GAPACallback(), ModelCheckpoint(monitor="val_loss")]
+    trainer(callbacks=callbacks, num_nodes=2, devices=1, strategy="ddp").fit(Regressor(), *data)
+    callbacks[0].gapa.save("own.pt")
 
 
 def test_two_nodes_each_get_the_calibration_of_one_process(data):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
-    cluster = {
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "PYTHONPATH": str(Path(__file__).parents[2]),
-    }
-    nodes = []
-    for rank in "01":
-        Path(rank).mkdir()
-        environment = os.environ | cluster | {"NODE_RANK": rank, "LOCAL_RANK": "0"}
-        nodes.append(subprocess.Popen([sys.executable, "-c", NODE], cwd=rank, env=environment))
-    try:
-        assert [node.wait(200) for node in nodes] == [0, 0]
-    finally:
-        for node in nodes:
-            node.kill()
+    assert exit_codes(*(started(node, rank, port) for rank in "01")) == [0, 0]
     best = Regressor.load_from_checkpoint(next(Path("0").rglob("*.ckpt")))
     for rank in "01":
         assert_same_prediction(gl.load(Path(rank) / "own.pt", best)(X), gl.fit(best, *data)(X), rtol=1e-4)

@@ -9,7 +9,7 @@ import torch
 import gapa_lightning as gl
 from gapa_lightning.datamodules import ToyDataModule
 from gapa_lightning.metrics import NLL
-from tests.support import Regressor, assert_same_prediction, mlp, needs_recent_lightning
+from tests.support import QUICK, Regressor, assert_same_prediction, mlp, needs_recent_lightning
 from tests.tables import houses, saved
 
 ROOT = Path(__file__).parents[2]
@@ -202,7 +202,8 @@ def test_faults_end_in_one_paragraph(gapa):
             gapa(*args)
 
 
-def test_ddp_in_subprocesses_calibrates_as_one_process_does():
+@pytest.mark.full_law
+def test_ddp_in_subprocesses_calibrates_as_one_process_does(gapa):
     job = [
         "--model",
         "BackboneModule",
@@ -218,7 +219,8 @@ def test_ddp_in_subprocesses_calibrates_as_one_process_does():
     alone = gl.fit(backbone, data.train_dataloader(), data.val_dataloader())(x)
     assert_same_prediction(gl.load(next(checkpoint(0).parent.glob("*.pt")), backbone)(x), alone, rtol=1e-4)
     job = ["--model", "GAPAModule", "--model.backbone_checkpoint", checkpoint(0), "--model.steps", "20"]
-    subprocess.run([*train, *job, "--data", "ToyDataModule", *SMALL[-2:]], check=True, timeout=300)
+    job += ["--trainer.devices", 2, "--trainer.strategy", QUICK]
+    gapa("fit", *job, "--data", "ToyDataModule", *SMALL[-2:])
     prediction = gl.GAPAModule.load_from_checkpoint(checkpoint(1))(x)
     assert torch.equal(prediction.mean, alone.mean)
     assert NLL()(prediction, y) < NLL()(alone, y)

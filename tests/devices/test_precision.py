@@ -1,9 +1,5 @@
 """Settings that people use on GPUs, shown on the CPU."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 import gapa_lightning as gl
 from gapa_lightning.metrics import NLL
-from tests.support import Regressor, loader, loaders, mlp, trainer
+from tests.support import Regressor, exit_codes, loader, loaders, mlp, started, trainer
 
 X = torch.linspace(-2, 2, 300).reshape(100, 3)
 
@@ -51,24 +47,18 @@ def test_a_metric_keeps_its_precision_in_a_module_that_is_cast():
     assert float(module.nll.compute()) == pytest.approx(float(expected), rel=1e-5)
 
 
-# The setting cannot be taken back, so it gets a process of its own.
-WITH_FP32_PRECISION = """
-import torch, gapa_lightning as gl
-from tests.support import loaders, mlp, trainer
-
-torch.backends.fp32_precision = "ieee"
-module = gl.LaplaceModule(net := mlp(), method="last_layer")
-trainer().fit(module, *loaders(net))
-assert module(torch.zeros(2, 3)).std.isfinite().all()
-assert torch.backends.fp32_precision == "ieee" and torch.backends.cudnn.enabled
-"""
+def with_fp32_precision():
+    """The setting cannot be taken back."""
+    torch.backends.fp32_precision = "ieee"
+    module = gl.LaplaceModule(net := mlp(), method="last_layer")
+    trainer().fit(module, *loaders(net))
+    assert module(torch.zeros(2, 3)).std.isfinite().all()
+    assert torch.backends.fp32_precision == "ieee" and torch.backends.cudnn.enabled
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9")
 def test_cudnn_can_be_turned_off_once_fp32_precision_is_set():
-    command, root = [sys.executable, "-c", WITH_FP32_PRECISION], str(Path(__file__).parents[2])
-    result = subprocess.run(command, env=os.environ | {"PYTHONPATH": root}, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    assert exit_codes(started(with_fp32_precision)) == [0]
 
 
 class TenBitProducts(TorchFunctionMode):

@@ -1,5 +1,6 @@
 import copy
 import math
+import pickle
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from gapa_lightning.datamodules import ToyDataModule
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.modules.backbone import BackboneModule
-from tests.support import SAFELY
+from tests.support import QUICK, SAFELY
 
 ROOT = Path(__file__).parents[2]
 STORED = ROOT / "tests/formats/backbone_v1.ckpt"
@@ -187,14 +188,16 @@ def test_a_presets_checkpoint_is_tested_from_the_command_line(preset, monkeypatc
     assert tested.trainer.callback_metrics["test_rmse"].item() == pytest.approx(expected, rel=1e-5)
 
 
-def test_spawned_ranks_return_their_weights_and_score_each_row_once():
+def test_two_ranks_return_their_weights_and_score_each_row_once():
     data = ToyDataModule()
     data.setup()
     x, y = (part[:5].clone() for part in data.splits["val"])
     # The sampler repeats the first row to give both ranks three.
     y[0] += 10
     data.splits["val"] = x, y
-    module, run = small(recipe="table", steps=3), trainer(strategy="ddp_spawn", devices=2)
+    # As spawning would hand them to a worker.
+    module, data = pickle.loads(pickle.dumps((small(recipe="table", steps=3), data)))
+    run = trainer(strategy=QUICK, devices=2)
     run.fit(module, data)
     torch.testing.assert_close(module.target_mean, data.splits["train"][1].mean(0))
     assert run.callback_metrics["val_rmse"].item() == pytest.approx(rmse(module, x, y), rel=1e-5)

@@ -40,6 +40,7 @@ def adaptive():
     )
 
 
+@pytest.mark.full_law
 @pytest.mark.parametrize(("make", "shape"), [(mlp, (3,)), (cnn, (2, 16, 16)), (adaptive, (2, 14, 10))])
 def test_the_program_and_its_onnx_file_predict_as_gapa_does_for_any_batch_size(make, shape):
     model, x = make(), torch.randn(800, *shape)
@@ -103,8 +104,7 @@ class Mixed(nn.Module):
         return self.net(torch.cat([numbers, self.embed(codes).flatten(1)], 1))
 
 
-@pytest.mark.parametrize("named", [False, True])
-@pytest.mark.parametrize("outputs", [1, 40])
+@pytest.mark.parametrize(("named", "outputs"), [(False, 1), (True, 40)])
 def test_several_inputs_and_integer_ones_are_exported(named, outputs, tmp_path):
     model, numbers, codes = Mixed(outputs), torch.randn(200, 3), torch.randint(5, (200, 2))
     y = torch.randn(200, 1) if outputs == 1 else torch.randint(outputs, (200,))

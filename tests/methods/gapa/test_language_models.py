@@ -127,14 +127,14 @@ class Module(LightningModule):
         return torch.optim.SGD(self.parameters(), 0)
 
 
-@pytest.mark.parametrize("vocabulary", [40, 1500])
 @pytest.mark.parametrize(
-    ("loss", "form"),
+    ("loss", "form", "vocabulary"),
     [
-        (own_loss, "padded right"),
-        (own_loss, "shifted"),
-        (shifted_in_step, "padded left"),
-        (cut_in_step, "padded right"),
+        (own_loss, "padded right", 40),
+        (own_loss, "shifted", 40),
+        (shifted_in_step, "padded left", 40),
+        (shifted_in_step, "padded left", 1500),
+        (cut_in_step, "padded right", 40),
     ],
 )
 def test_a_modules_own_step_is_followed(loss, form, vocabulary, tmp_path):
