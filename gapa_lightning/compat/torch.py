@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,8 @@ SET_GRAD_ENABLED = torch._C._set_grad_enabled
 
 
 def uncompiled(model: nn.Module) -> nn.Module:
-    return getattr(model, "_orig_mod", model)
+    # A failed `getattr` on a module is slow.
+    return cast(nn.Module, model._modules.get("_orig_mod", model))
 
 
 def module_names(model: nn.Module) -> dict[nn.Module, str]:
@@ -63,12 +64,12 @@ def keep_writable(result: Any) -> None:
 
 def exact_matmul(first: Tensor, second: Tensor) -> Tensor:
     """A product in the first's type that a setting such as TF32, with its ten bits, does not reach."""
-    if first.dtype is torch.float32 and (not first.is_cpu or _rounds_cpu_products()):
+    if first.dtype is torch.float32 and (not first.is_cpu or rounds_cpu_products()):
         return (first.double() @ second.double()).float()
     return first @ second.to(first.dtype)
 
 
-def _rounds_cpu_products() -> bool:
+def rounds_cpu_products() -> bool:
     if hasattr(torch._C, "_get_fp32_precision_getter"):
         return torch._C._get_fp32_precision_getter("mkldnn", "matmul") not in ("none", "ieee")
     return torch.get_float32_matmul_precision() != "highest"

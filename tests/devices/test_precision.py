@@ -1,6 +1,5 @@
 """Settings that people use on GPUs, shown on the CPU."""
 
-
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision

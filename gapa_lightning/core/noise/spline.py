@@ -128,7 +128,8 @@ class Spline(Distribution):
 
     def central(self, score: float) -> tuple[Tensor, Tensor]:
         ends = exact_matmul(self.slopes, _ends(score, self.slopes.dtype, self.slopes.device))
-        return self.shift + ends[..., 0], self.shift + ends[..., 1]
+        lower, upper = ends.unbind(-1)
+        return self.shift + lower, self.shift + upper
 
     def crps(self, z: Tensor) -> Tensor:
         return self.squared_tail(z, -1) + self.squared_tail(z, 1)

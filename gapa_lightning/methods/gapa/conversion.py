@@ -24,10 +24,11 @@ class Conversion:
 
     def __init__(self, network: BoundCall) -> None:
         self.network = network
+        self.dtype = next((p.dtype for p in network.model.parameters() if p.is_floating_point()), None)
         self._takes: dict[Any, bool] = {}
 
     def __call__(self, inputs: Inputs) -> Inputs:
-        dtype = next((p.dtype for p in self.network.model.parameters() if p.is_floating_point()), None)
+        dtype = self.dtype
         # The usual case is told apart quickly, since a small network's prediction costs little more.
         if all(getattr(arg, "dtype", 0) is dtype for arg in (*inputs.args, *inputs.kwargs.values())):
             return inputs

@@ -21,6 +21,7 @@ from gapa_lightning.methods.gapa.conversion import Conversion
 from gapa_lightning.methods.gapa.export import export_program
 from gapa_lightning.methods.gapa.measuring import GAPAMethod, SmoothMethod
 from gapa_lightning.methods.gapa.posterior import FittedGAPA
+from gapa_lightning.methods.gapa.replay import Replays
 from gapa_lightning.methods.pipeline import (
     Calibrated,
     check_fingerprint,
@@ -71,6 +72,7 @@ class GAPA(MoveHooks, Calibrated):
         self.model = model
         self._fitted = calibration
         self._code = code or UserCode()
+        self._replays: Replays | None = None
         self._note_weights()
         self._study_model()
 
@@ -88,7 +90,9 @@ class GAPA(MoveHooks, Calibrated):
         self._check_weights()
         inputs = self._conversion(Inputs(args, kwargs))
         if self._fitted.posterior.plan.probes is None:
-            return self._predict(inputs, pooled=True)
+            if self._replays is None or self._replays.fitted is not self._fitted:
+                self._replays = Replays(self._fitted, self._bound, self._names)
+            return self._replays(inputs, lambda: self._predict(inputs, pooled=True))
         # The model may write into its inputs, and the user may once it has returned.
         kept = inputs.map(torch.clone)
         prediction = self._predict(inputs, pooled=True)
@@ -266,7 +270,12 @@ class GAPA(MoveHooks, Calibrated):
         return fingerprint(model) == self._fingerprint and hashes_of(model, self._unsaved) == self._unsaved
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_bound": None, "_conversion": None, "_watch": None}
+        return super().__getstate__() | {
+            "_bound": None,
+            "_conversion": None,
+            "_replays": None,
+            "_watch": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A copy studies its own model at its first prediction. A release pickled `_fitted` as `_calibration`.
@@ -288,3 +297,4 @@ class GAPA(MoveHooks, Calibrated):
         self._watch = WeightWatch(all_modules(self.model) if self._unsaved else self._names)
         self._bound = self._network
         self._conversion = Conversion(self._bound)
+        self._replays = None

@@ -24,35 +24,39 @@ _RECORDS = threading.Lock()
 @contextmanager
 def borrowed(model: nn.Module, names: dict[nn.Module, str] | None = None) -> Iterator[dict[nn.Module, str]]:
     """Hold the model in eval mode, uncompiled and outside inference mode. Yields its modules' names."""
-    names = names or module_names(model)
+    names, own = names or module_names(model), uncompiled(model)
     with _RECORDS:
-        turn = _TURNS.setdefault(uncompiled(model), threading.RLock())
+        turn = _TURNS.get(own) or _TURNS.setdefault(own, threading.RLock())
     with (
         turn,
         torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(),
         torch.set_grad_enabled(False),
         without_compilation(),
-        _in_eval_mode(names),
     ):
-        yield names
+        held = _hold_in_eval_mode(names)
+        try:
+            yield names
+        finally:
+            if held:
+                _let_go(held)
 
 
-@contextmanager
-def _in_eval_mode(modules: Iterable[nn.Module]) -> Iterator[None]:
+def _hold_in_eval_mode(modules: Iterable[nn.Module]) -> list[nn.Module]:
     with _RECORDS:
         held = [module for module in modules if module.training or module in _HELD]
-        _HELD.update(held)
         for module in held:
+            _HELD[module] += 1
             module.training = False
-    try:
-        yield
-    finally:
-        with _RECORDS:
-            _HELD.subtract(held)
-            for module in held:
-                if _HELD[module] == 0:
-                    del _HELD[module]
-                    module.training = True
+    return held
+
+
+def _let_go(held: list[nn.Module]) -> None:
+    with _RECORDS:
+        _HELD.subtract(held)
+        for module in held:
+            if _HELD[module] == 0:
+                del _HELD[module]
+                module.training = True
 
 
 def device_of(model: nn.Module) -> torch.device:
