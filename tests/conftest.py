@@ -8,8 +8,16 @@ import torch
 import gapa_lightning as gl
 from tests.support import shorten_the_noise_fit
 
-# These are about the error bars' quality, or are run as a user would run them.
-FULL_LAW = ("tests/core/", "tests/methods/nngp/", "tests/projects/", "tests/test_docs.py")
+# These are about what surrounds the calibration, and so get a short fit of the noise law.
+SHORT_FIT = (
+    *("callbacks/", "cli/", "compat/", "devices/", "storage/", "test_fit.py", "test_ranks.py"),
+    *(
+        "modules/test_gapa.py",
+        "modules/test_laplace.py",
+        "modules/test_nngp.py",
+        "methods/gapa/test_replay.py",
+    ),
+)
 
 
 def pytest_collection_finish():
@@ -19,7 +27,8 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def _short_noise_fit(request, monkeypatch):
-    if not (request.node.nodeid.startswith(FULL_LAW) or request.node.get_closest_marker("full_law")):
+    test = request.node
+    if test.nodeid.removeprefix("tests/").startswith(SHORT_FIT) and not test.get_closest_marker("full_law"):
         shorten_the_noise_fit(monkeypatch.setattr)
 
 

@@ -15,7 +15,7 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer, utilities
 from lightning.pytorch.core.mixins import hparams_mixin
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities import model_helpers, parsing, seed
+from lightning.pytorch.utilities import parsing, seed
 from lightning_utilities.core import rank_zero
 from torch import nn
 
@@ -25,8 +25,15 @@ BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after
 
 rank_zero_info, rank_zero_warn = utilities.rank_zero_info, utilities.rank_zero_warn
 isolate_rng = seed.isolate_rng
-# A classmethod that refuses to be called on an instance.
-class_only: Any = model_helpers._restricted_classmethod
+
+
+class class_only(classmethod):
+    """Overrides a classmethod of Lightning's. An instance gets Lightning's own, which refuses the call."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        if instance is None:
+            return super().__get__(None, owner)
+        return vars(LightningModule)[self.__name__].__get__(instance, owner)
 
 
 def info_logger() -> logging.Logger:

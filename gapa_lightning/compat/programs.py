@@ -131,7 +131,7 @@ class OperatorLog(TorchDispatchMode):
 
         try:
             # `torch.jit.trace` without its warning. It refuses a few operators, and may one day be gone.
-            trace = torch._C._create_function_from_trace
+            trace: Any = torch._C._create_function_from_trace
             traced = trace("repeat", repeat, tuple(self.inputs), lambda _: "", False, False, ())
             torch.testing.assert_close(run(*self.inputs), outputs, rtol=0, atol=0, equal_nan=True)
         except (AssertionError, AttributeError, RuntimeError, TypeError):

@@ -67,7 +67,10 @@ class _GoneModules:
 
 def _successor(module: str, name: str) -> Any:
     wanted = RENAMED.get(f"{module}.{name}".removeprefix(f"{PACKAGE}."), name)
-    if not name.startswith("__") and not _definitions(wanted):
+    if name.startswith("__"):
+        # `inspect` asks every module for its `__file__`, many times over.
+        raise AttributeError(name)
+    if not _definitions(wanted):
         for part in LAZY:
             importlib.import_module(f"{PACKAGE}.{part}")
     if len(found := _definitions(wanted)) != 1:

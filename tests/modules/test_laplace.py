@@ -201,6 +201,7 @@ def test_a_few_wild_targets_do_not_choose_the_prior():
     assert likeness("gaussian") > 0.95
 
 
+@pytest.mark.full_law
 def test_recalibrating_repairs_a_shift_in_a_new_module_whose_state_dict_holds_it():
     net = mlp(width=4)
     train, val = loaders(net)

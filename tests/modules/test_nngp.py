@@ -179,6 +179,7 @@ def test_an_unfitted_module_and_a_foreign_checkpoint_are_named():
         gl.NNGPModule().load_state_dict(gl.BackboneModule().state_dict())
 
 
+@pytest.mark.full_law
 def test_the_command_line_fits_tests_and_predicts_with_no_option(monkeypatch):
     def gapa(*arguments):
         monkeypatch.setattr(sys, "argv", ["gapa", *arguments, "--trainer.accelerator=cpu"])

@@ -72,6 +72,8 @@ def test_every_way_to_load_a_modules_checkpoint_refuses_a_damaged_one():
     ):
         with pytest.raises(gl.GAPAError, match="damaged"):
             load()
+    with pytest.raises(TypeError, match="on an instance"):
+        gl.GAPAModule(net).load_from_checkpoint(path)
 
 
 def test_a_damaged_best_checkpoint_is_not_calibrated():

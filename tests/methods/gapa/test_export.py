@@ -40,7 +40,6 @@ def adaptive():
     )
 
 
-@pytest.mark.full_law
 @pytest.mark.parametrize(("make", "shape"), [(mlp, (3,)), (cnn, (2, 16, 16)), (adaptive, (2, 14, 10))])
 def test_the_program_and_its_onnx_file_predict_as_gapa_does_for_any_batch_size(make, shape):
     model, x = make(), torch.randn(800, *shape)
