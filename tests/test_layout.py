@@ -97,9 +97,10 @@ def test_only_compat_uses_private_names_of_torch_and_lightning():
     stores = [node for node in nodes if isinstance(getattr(node, "ctx", None), ast.Store)]
     ours |= {getattr(node, "attr", getattr(node, "id", None)) for node in stores}
     # Two of ours that a tensor has too, a named tuple's, Python's own, and laplace-torch's.
-    ours = (ours - theirs) | {"_values", "_indices", "_replace", "_getframe", "_glm_predictive_marginals"}
-    users = {part_of(path) for path, tree in TREES.items() if private_names(tree) - ours}
-    assert users == {"compat"}
+    ours = (ours - theirs) | {"_values", "_indices", "_replace", "_getframe"}
+    ours |= {"_glm_predictive_marginals", "_glm_predictive_distribution"}
+    used = {path: names for path, tree in TREES.items() if (names := private_names(tree) - ours)}
+    assert used and {path: names for path, names in used.items() if part_of(path) != "compat"} == {}
 
 
 def test_no_two_classes_share_a_name():

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gapa_lightning as gl
-from tests.support import PAPER, loader, mlp
+from tests.support import PAPER, loader, loaders, mlp
 
 # Runs with the package and torch made unimportable.
 RUNTIME = """
@@ -84,12 +84,12 @@ def test_a_model_that_branches_on_its_data_is_refused():
 
     model, x = Branching(*mlp()), torch.randn(50, 3)
     with pytest.raises(gl.GAPAError, match="cannot be exported"):
-        gl.fit(model, *[loader(x, x[:, 0])] * 2).export(x)
+        gl.fit(model, *loaders(model, 50, 50)).export(x)
 
 
 def test_a_gaussian_interval_and_the_tables_stay_constants_of_a_small_graph():
     model, x = mlp(), torch.randn(50, 3)
-    graph = gl.fit(model, *[loader(x, x[:, 0])] * 2, **PAPER).export(x).graph
+    graph = gl.fit(model, *loaders(model, 50, 50), **PAPER).export(x).graph
     assert len(graph.nodes) < 150
     assert not any(node.target is torch.ops.aten.gather.default for node in graph.nodes)
 
