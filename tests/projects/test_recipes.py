@@ -133,8 +133,7 @@ LSTM = [("NHITS", "LSTM"), ("mlp_units=3 * [[32, 32]]", "encoder_hidden_size=16,
 def test_neuralforecast(series, changes):
     run = recipe("neuralforecast", *changes, series=series)
     table = pd.concat(run["forecast"](series[series.ds < end]) for end in range(450, 597, 4))
-    name, scaler = changes[0][1] if changes else "NHITS", run["nf"].models[0].scaler
-    mean = run["callback"].predictions.mean * scaler.x_scale[:, :, 0] + scaler.x_shift[:, :, 0]
+    name, mean = changes[0][1] if changes else "NHITS", run["callback"].predictions.mean
     np.testing.assert_allclose(mean.flatten(), table[name][-40:], rtol=1e-5)
     table = table.merge(series)
     assert_good_intervals(table["lower"], table["upper"], table[name], table["y"])
