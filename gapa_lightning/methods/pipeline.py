@@ -25,7 +25,7 @@ from gapa_lightning.core.labelling import updated, worth_of_labels
 from gapa_lightning.core.missing import plain_missing
 from gapa_lightning.core.noise import LAWS
 from gapa_lightning.core.noise.law import GAUSSIAN
-from gapa_lightning.core.prediction import AnyPrediction, Prediction
+from gapa_lightning.core.prediction import AnyPrediction, Prediction, RegressionPrediction
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.rows import Inputs, Rows
 from gapa_lightning.core.selection import Pool
@@ -134,13 +134,14 @@ class Calibrated(ABC):
             One prediction, on the CPU. Rows are in the loader's order, or its data set's where it shuffles.
             Batches with fewer tokens or pixels than others are filled up with NaN.
         """
-        source = None
+        source = entities = None
         if is_table(loader):
-            loader, source = needed(self._table).described_inputs(loader)
+            loader, source, entities = needed(self._table).described_inputs(loader)
         parts = [self(*inputs.args, **inputs.kwargs).to("cpu") for inputs in self._calls(loader)]
         if not parts:
             raise GAPAError("The loader yields no batches. Give it data.")
-        return Prediction._joined(parts)._with(_source=source)
+        own = {"_entities": entities} if isinstance(parts[0], RegressionPrediction) else {}
+        return Prediction._joined(parts)._with(_source=source, **own)
 
     def recalibrate(
         self, loader: Any, *, class_offsets: bool | None = None, missing: list[float] | None = None

@@ -18,7 +18,8 @@ class TableReader(Protocol):
 
     def inputs(self, table: Any) -> Iterable[Tensor]: ...
 
-    def described_inputs(self, frame: Any) -> tuple[list[Tensor], SourceRows]: ...
+    def described_inputs(self, frame: Any) -> tuple[list[Tensor], SourceRows, Tensor | None]:
+        """The batches, their rows, and a number for each row's entity where the table has a group."""
 
     def labelled(self, table: Any, *, adding: bool) -> tuple[Any, Self]: ...
 

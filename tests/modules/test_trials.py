@@ -117,6 +117,14 @@ def test_members_leave_out_whole_entities_and_their_errors_join_the_calibration(
     assert calibrated._request().earlier.conformal.fewest == 20
 
 
+def test_a_total_knows_that_the_rows_of_one_entity_share_an_error():
+    gapa, new = fit("network", stores(0, 200, 3))[0], stores(500, 900, 8)
+    sums = torch.tensor(new.groupby("store_id")["y"].sum().to_numpy())[:, None]
+    named, unnamed = (gapa.predict(rows) for rows in (new, new.drop(columns="store_id")))
+    assert 0.84 < Coverage()(named.total(by=new["store_id"]), sums) < 0.96
+    assert named.total(by=new["store_id"]).std.mean() > 1.5 * unnamed.total(by=new["store_id"]).std.mean()
+
+
 def test_reserved_rows_are_whole_entities():
     group = torch.arange(200) // 5
     rows = ValidationRows(*torch.zeros(3, 200, 1), place=torch.arange(200), group=group)

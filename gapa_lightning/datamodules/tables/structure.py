@@ -37,9 +37,15 @@ class Structure(Record, schema="structure"):
 
     def entities(self, chunk: Chunk, encoding: Encoding, parsed: Parsed) -> np.ndarray | None:
         """`(rows,)`: a number for each entity or, without a group, for each row and its copies."""
-        if self.group is not None and has_role(self.group, chunk.cells.column_names):
-            return _entities(chunk, self.group, encoding.markers(()))
-        return copy_units(encoding.inputs, encoding.targets, parsed) if self.copies else None
+        if self.copies:
+            return copy_units(encoding.inputs, encoding.targets, parsed)
+        return self.named_entities(chunk, encoding)
+
+    def named_entities(self, chunk: Chunk, encoding: Encoding) -> np.ndarray | None:
+        """A later file need not have the group's column, unless it is an input."""
+        if self.group is None or not has_role(self.group, chunk.cells.column_names):
+            return None
+        return _entities(chunk, self.group, encoding.markers(()))
 
     def time_input(self, encoding: Encoding) -> int | None:
         """The place of the time among the model's inputs."""

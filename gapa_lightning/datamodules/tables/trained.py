@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
@@ -14,11 +15,12 @@ from gapa_lightning.core.prediction.columns import Columns
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.datamodules.base import EVALUATION_BATCH_SIZE, Pair, already_collated
 from gapa_lightning.datamodules.tables.datasets import NewRows
-from gapa_lightning.datamodules.tables.files import TableSource
+from gapa_lightning.datamodules.tables.files import Chunk, TableSource
 from gapa_lightning.datamodules.tables.frames import FrameSource
 from gapa_lightning.datamodules.tables.options import TableOptions, prefixed
 from gapa_lightning.datamodules.tables.reading import LearntTable, read_held_out
 from gapa_lightning.datamodules.tables.split import Origin
+from gapa_lightning.datamodules.tables.structure import Structure
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.storage.formats import check_version
 from gapa_lightning.storage.records import Record
@@ -89,15 +91,16 @@ class TrainedTable(Record, schema="trained table"):
             start += len(chunk)
         return pa.concat_tables(parts).take(np.searchsorted(ordered, places))
 
-    def described_inputs(self, frame: Any) -> tuple[list[Tensor], FrameRows]:
+    def described_inputs(self, frame: Any) -> tuple[list[Tensor], FrameRows, Tensor | None]:
         if not isinstance(frame, pd.DataFrame):
             raise GAPAError("predict takes a DataFrame. For a file, use PredictionWriter or gapa predict.")
         inputs, own = zip(*self.new_rows(frame), strict=True)
         flags = np.concatenate([part.flags.to_numpy(zero_copy_only=False) for part in own])
         encoding = self.learnt.encoding
-        return list(inputs), FrameRows(
-            frame.copy(), flags, [c.name for c in encoding.targets], encoding.classes
-        )
+        rows = FrameRows(frame.copy(), flags, [c.name for c in encoding.targets], encoding.classes)
+        chunk = Chunk(pa.concat_tables([part.cells for part in own]), np.arange(len(frame)))
+        entities = (self.learnt.structure or Structure()).named_entities(chunk, encoding)
+        return list(inputs), rows, None if entities is None else torch.from_numpy(entities)
 
     def labelled(self, table: Any, *, adding: bool) -> tuple[DataLoader[Pair], Self]:
         """A loader, and the table of the calibration that learns from it: afresh, or `adding` to this one."""
