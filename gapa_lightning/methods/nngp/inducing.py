@@ -38,6 +38,10 @@ class Inducing(Record, schema="inducing"):
     explained: Tensor
     rows: int
 
+    def solve(self, targets: Tensor) -> Tensor:
+        """What `(K + σ²I)⁻¹ targets` is to the exact GP."""
+        return self.basis @ (self.explained[:, None] * (self.basis.T @ targets))
+
     def moments(self, gram: Gram, weights: Tensor, x: Tensor, progress: bool) -> tuple[Tensor, Tensor]:
         """The mean `(rows, outputs)` and the variance `(rows,)` of the function."""
         mean, variance = x.new_zeros(len(x), weights.shape[1]), x.new_zeros(len(x))

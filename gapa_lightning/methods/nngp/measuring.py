@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gapa_lightning.core.covariance import Covariance
 from gapa_lightning.core.fitted import Calibration, Measurement
 from gapa_lightning.core.predicting import predict
-from gapa_lightning.core.prediction import Prediction
+from gapa_lightning.core.prediction import RegressionPrediction
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.rows import Inputs, Rows
 from gapa_lightning.methods.method import Measured, Method
-from gapa_lightning.methods.nngp.predictor import LEAST_VARIANCE, Predictor
+from gapa_lightning.methods.nngp.predictor import LEAST_VARIANCE, Plain, Predictor
 from gapa_lightning.methods.nngp.scaling import Scalers
 from gapa_lightning.methods.tally import Tally
 
@@ -35,33 +36,40 @@ class NNGPMethod(Method):
 
     def measure(self, inputs: Inputs) -> Measured:
         plain = self._plain(inputs)
-        return Measured(plain.mean, plain.mean, _measurement(plain), self.predictor.scaled(*inputs.args))
+        mean = plain.prediction.mean
+        return Measured(mean, mean, _measurement(plain), self.predictor.scaled(*inputs.args))
 
     def predict(self, calibration: Calibration | None, inputs: Inputs) -> Any:
         """A GP has a distribution of its own, so it needs no calibration."""
         plain = self._plain(inputs)
+        own = plain.prediction
         if calibration is None:
-            return plain
-        prediction = predict(calibration, self.layout, plain.mean, _measurement(plain), inputs=inputs)
+            if isinstance(own, RegressionPrediction):
+                covariance = Covariance.plain().to(self.device)
+                return replace(own, _factors=plain.factors, _covariance=covariance, _axes=own.mean.ndim)
+            return own
+        prediction = predict(calibration, self.layout, own.mean, _measurement(plain), inputs=inputs)
         if not self.layout.task.has_classes:
             return prediction
         # A class's score keeps the GP's own variance, since it is no logit.
-        return replace(prediction, variance=plain.variance, epistemic=plain.epistemic)
+        return replace(prediction, variance=own.variance, epistemic=own.epistemic)
 
     def serve(self) -> bool:
         return self.predictor.serve(self.ranks, self.progress)
 
-    def _plain(self, inputs: Inputs) -> Prediction:
+    def _plain(self, inputs: Inputs) -> Plain:
         (x,) = inputs.args
+        factors = self.all_factors or not self.layout.task.has_classes
         if self.same_rows or self.ranks.size == 1:
-            return self.predictor.for_same_rows(self.predictor.scaled(x), self.ranks, self.progress)
-        return self.predictor.for_own_rows(x, self.ranks, self.progress)
+            return self.predictor.for_same_rows(self.predictor.scaled(x), self.ranks, self.progress, factors)
+        return self.predictor.for_own_rows(x, self.ranks, self.progress, factors)
 
 
-def _measurement(plain: Prediction) -> Measurement:
+def _measurement(plain: Plain) -> Measurement:
     """The GP's variance is its distance too. The outputs share a kernel, so the first stands for all."""
-    variances = plain.epistemic.reshape(len(plain.mean), plain.mean.shape[1:].numel())
-    return Measurement(plain.epistemic, variances[:, 0].contiguous())
+    epistemic = plain.prediction.epistemic
+    variances = epistemic.reshape(len(epistemic), epistemic.shape[1:].numel())
+    return Measurement(epistemic, variances[:, 0].contiguous(), factors=plain.factors)
 
 
 def tallied(

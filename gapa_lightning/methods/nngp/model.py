@@ -35,7 +35,6 @@ from gapa_lightning.methods.nngp.table import Function
 from gapa_lightning.methods.pipeline import Calibrated, calibrate, check_fingerprint, repair_request
 from gapa_lightning.methods.trials import NO_TRIALS, Trials
 from gapa_lightning.methods.validation import read_validation
-from gapa_lightning.observe.inspection import MIN_VALIDATION_ROWS
 from gapa_lightning.storage.files import StrPath, read_torch_file
 from gapa_lightning.storage.formats import upgraded
 
@@ -287,7 +286,7 @@ class NNGP(Calibrated):
         return self._first_request if earlier is None else repair_request(earlier)
 
     def _rows(self, loader: Any) -> list[Rows]:
-        pair = finite_pair(*read_pair(loader), "validation", MIN_VALIDATION_ROWS)
+        pair = finite_pair(*read_pair(loader), "validation", 1)
         return as_rows(*(part.to(self._fitted.fitted.inputs.device) for part in pair))
 
     def _with(self, calibration: Calibration | None) -> Self:

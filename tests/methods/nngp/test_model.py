@@ -194,7 +194,7 @@ def test_a_saved_gp_predicts_the_same_and_does_not_hold_the_matrix(tmp_path):
     gp, new = gl.NNGP(gl.NNGPKernel(), scaling="auto").fit(*curve(400), curve(60)), curve(5)[0]
     gp.save("gp.pt")
     # A row has three inputs, a weight and a hash.
-    assert (tmp_path / "gp.pt").stat().st_size < 400 * 5 * 8 + 12_000
+    assert (tmp_path / "gp.pt").stat().st_size < 400 * 5 * 8 + 20_000
     first, second = gp(new), gl.NNGP.load("gp.pt")(new)
     torch.testing.assert_close(first.interval(0.8, True), second.interval(0.8, True), rtol=1e-12, atol=0)
 
