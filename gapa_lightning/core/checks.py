@@ -17,8 +17,8 @@ LOADER_GAP, LOADER_ERRORS = 0.25, 4
 LEAST_CHANNEL_LABELS = 5
 
 
-def check_result(task: Task, rows: ValidationRows, found: str) -> None:
-    """Say what was `found`, with its score, and warn of wrong error bars."""
+def check_result(task: Task, rows: ValidationRows, found: str, pooled_unasked: bool) -> None:
+    """Say what was `found`, with its score. Loaders that differ are pooled only on request."""
     rows, loaders = task.screened(rows), rows.place // LOADER_STRIDE
     skill, score = task.skill(rows)
     rank_zero_info(f"GAPA: {found}. Validation {score}.")
@@ -30,7 +30,7 @@ def check_result(task: Task, rows: ValidationRows, found: str) -> None:
             GAPAWarning,
             stacklevel=2,
         )
-    if len(indices := loaders.unique().tolist()) > 1:
+    if pooled_unasked and len(indices := loaders.unique().tolist()) > 1:
         losses = task.row_nll(rows, task.fit_baseline(rows).expand_as(rows.raw), True)
         parts = {index: losses[loaders == index].mean(1) for index in indices}
         for better, worse in itertools.permutations(indices, 2):
@@ -38,14 +38,11 @@ def check_result(task: Task, rows: ValidationRows, found: str) -> None:
             error = math.sqrt(sum(float(parts[i].var()) / len(parts[i]) for i in (better, worse)))
             if gap > LOADER_GAP and gap > LOADER_ERRORS * error:
                 scores = [task.skill(rows[loaders == i])[1] for i in (better, worse)]
-                warnings.warn(
+                raise GAPAError(
                     f"The validation loaders have clearly different errors: loader {better} has {scores[0]}, "
                     f"and loader {worse} has {scores[1]}. Pooled, the error bars suit neither. Name the one "
-                    f"that is like your new data, as with calibrate_on={better}.",
-                    GAPAWarning,
-                    stacklevel=2,
+                    f"that is like your new data, as with calibrate_on={better}. For a mix, list them all."
                 )
-                return
 
 
 def check_channels(rows: ValidationRows) -> None:

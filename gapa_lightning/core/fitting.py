@@ -17,6 +17,7 @@ from gapa_lightning.core.layout import OutputLayout
 from gapa_lightning.core.measured import ValidationRows
 from gapa_lightning.core.predicting import predict
 from gapa_lightning.core.prediction import AnyPrediction
+from gapa_lightning.core.rows import Inputs
 from gapa_lightning.core.tasks.base import Request, Task
 
 # How many rows say where the error bars begin to widen.
@@ -105,10 +106,12 @@ def _fit(task: Task, rows: ValidationRows, request: Request, spread: float | Non
     )
 
 
-def predicted_rows(calibration: Calibration, layout: OutputLayout, rows: ValidationRows) -> AnyPrediction:
+def predicted_rows(
+    calibration: Calibration, layout: OutputLayout, rows: ValidationRows, inputs: Inputs | None = None
+) -> AnyPrediction:
     """`(rows, channels)`, from a calibration on the CPU."""
     flat = calibration.reshaped([layout.channels], not layout.task.has_classes)
-    return _predicted(flat, OutputLayout(layout.task_name, 2, [layout.channels], False), rows)
+    return _predicted(flat, OutputLayout(layout.task_name, 2, [layout.channels], False), rows, inputs)
 
 
 def _covariance(
@@ -131,7 +134,9 @@ def _covariance(
     return replace(covariance, edge=widening_edge(widened.leverage[:, 0], scores))
 
 
-def _predicted(fitted: Calibration, layout: OutputLayout, rows: ValidationRows) -> AnyPrediction:
+def _predicted(
+    fitted: Calibration, layout: OutputLayout, rows: ValidationRows, inputs: Inputs | None = None
+) -> AnyPrediction:
     distance = None if rows.distance is None else rows.distance.squeeze(1)
     by_position = distance if distance is not None and distance.ndim > 1 else None
     features = rows.features
@@ -140,7 +145,7 @@ def _predicted(fitted: Calibration, layout: OutputLayout, rows: ValidationRows) 
     # Until an update, a row's own law depends only on the length of its factors.
     factors = rows.leverage.sqrt() if rows.factors is None and rows.leverage is not None else rows.factors
     measured = Measurement(rows.raw.double(), distance, features, by_position, factors)
-    prediction = predict(fitted, layout, rows.output.double(), measured, rows.position)
+    prediction = predict(fitted, layout, rows.output.double(), measured, rows.position, inputs)
     return prediction if rows.log_counts is None else replace(prediction, _offsets=rows.log_counts)
 
 

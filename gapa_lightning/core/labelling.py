@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from gapa_lightning.core.covariance import LARGEST_SCORE, Covariance, no_covariance_error
+from gapa_lightning.core.covariance import LARGEST_SCORE, Covariance
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.fitting import predicted_rows
 from gapa_lightning.core.layout import OutputLayout
@@ -18,7 +18,7 @@ def updated(calibration: Calibration, layout: OutputLayout, rows: ValidationRows
     has_classes = layout.task.has_classes
     covariance = calibration.covariance or (Covariance.plain() if has_classes else None)
     if covariance is None or rows.factors is None:
-        raise no_covariance_error("update")
+        return calibration
     rows = rows.distinct
     assert rows.factors is not None
     prediction, factors = predicted_rows(calibration.to("cpu"), layout, rows), rows.factors

@@ -17,15 +17,17 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from gapa_lightning.compat.lightning import rank_zero_info, transferred_alone
+from gapa_lightning.core.adapting import followed
 from gapa_lightning.core.bounds import extent_of
 from gapa_lightning.core.covariance import Covariance, no_covariance_error
 from gapa_lightning.core.fitted import Calibration
-from gapa_lightning.core.fitting import fit_calibration
+from gapa_lightning.core.fitting import fit_calibration, predicted_rows
 from gapa_lightning.core.labelling import updated, worth_of_labels
 from gapa_lightning.core.missing import plain_missing
 from gapa_lightning.core.noise import LAWS
 from gapa_lightning.core.noise.law import GAUSSIAN
 from gapa_lightning.core.prediction import AnyPrediction, Prediction, RegressionPrediction
+from gapa_lightning.core.prediction.base import NEEDS_REPAIR
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.rows import Inputs, Rows
 from gapa_lightning.core.selection import Pool
@@ -88,6 +90,16 @@ def _with_widening(
     if earlier is None or earlier.widening is None or not (rows := list(rows)):
         return rows, None
     return rows, earlier.widening.after(torch.cat([batch.inputs.tensors()[0] for batch in rows]))
+
+
+def _inputs_at(batches: Iterable[Rows], places: Tensor) -> Inputs:
+    """A table's inputs for the rows at these places."""
+    x, own = (
+        torch.cat(parts).cpu()
+        for parts in zip(*((b.inputs.tensors()[0], b.place) for b in batches), strict=True)
+    )
+    own, order = own.sort()
+    return Inputs((x[order[torch.searchsorted(own, places)]],))
 
 
 def read_calls(network: BoundCall, task: str, loader: Any) -> Iterator[Inputs]:
@@ -190,8 +202,11 @@ class Calibrated(ABC):
             found = read_validation(method, rows, Ranks(), request, steps=steps)
             return self._with(replace(calibrate(method, found, request), widening=widening))._reading(table)
 
-    def update(self, loader: Any) -> Self:
+    def update(self, loader: Any, *, missing: list[float] | None = None) -> Self:
         """Learn from newly labelled rows without retraining. What was known is kept, and `mean` stays.
+
+        Call it as labels arrive, and the error bars follow drift: in the long run intervals and prediction
+        sets cover at their level. A `GAPAWarning` says when the errors no longer look like the old ones.
 
         Near these rows a regression's `bias` moves towards their errors, and the error that rows share
         falls. `select` then looks elsewhere.
@@ -200,6 +215,7 @@ class Calibrated(ABC):
             loader: Batches like the validation loader's, of rows that no fit or update has seen. One row is
                 enough. Of more than 8,192, a sample of that size is used. After a fit on a table, also a
                 DataFrame.
+            missing: The regression targets that stand for no label. By default as in the first fit.
 
         Returns:
             A new object of this class around the same model. This one is unchanged.
@@ -222,14 +238,29 @@ class Calibrated(ABC):
                 raise GAPAError(
                     "There is no calibration to update. Fit with validation data, or recalibrate."
                 )
+            if calibration.alarm is None:
+                raise GAPAError(f"The validation rows' errors were not kept. {NEEDS_REPAIR}")
+            if missing is not None:
+                request = replace(request, missing=plain_missing(missing))
             method.all_factors = True
             with method.running():
-                rows, widening = _with_widening(self._rows(loader), calibration)
-            found = read_validation(method, rows, Ranks(), request, least=1)
+                batches, widening = _with_widening(self._rows(loader), calibration)
+            steps = calibration.noise is not None and calibration.noise.steps > 0
+            found = read_validation(method, batches, Ranks(), request, steps=steps, least=1)
             for note in found.notes:
                 rank_zero_info(f"GAPA: {note}")
-            calibration = updated(calibration, method.layout, found.factored or found.rows)
-            return self._with(replace(calibration, widening=widening))._reading(table)
+            layout, rows = method.layout, found.factored or found.rows
+            inputs = None if widening is None else _inputs_at(batches, rows.place)
+            calibration = followed(
+                calibration.to("cpu"),
+                layout,
+                rows,
+                partial(predicted_rows, layout=layout, rows=rows, inputs=inputs),
+            )
+            calibration = replace(
+                updated(calibration, layout, rows), widening=widening, missing=found.missing
+            )
+            return self._with(calibration.to(method.device))._reading(table)
 
     def select(self, pool: Any, count: int) -> Tensor:
         """Choose the rows to label next: those that tell most about the whole pool, and unlike each other.

@@ -95,16 +95,17 @@ class PredictorModule(EitherModule):
         if stage == "fit":
             self._table = table_of(self.trainer)
 
-    def update(self, loader: Any) -> Self:
+    def update(self, loader: Any, *, missing: list[float] | None = None) -> Self:
         """Learn from newly labelled rows without retraining, as `GAPA.update` does.
 
         Args:
             loader: Batches like the validation loader's, of rows that no fit or update has seen.
+            missing: The regression targets that stand for no label. By default as in the first fit.
 
         Returns:
             A new module around the same network. This one is unchanged.
         """
-        return self._around(self._calibrated.update(loader))
+        return self._around(self._calibrated.update(loader, missing=missing))
 
     def select(self, pool: Any, count: int) -> Tensor:
         """Choose the rows to label next, as `GAPA.select` does.

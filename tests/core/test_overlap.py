@@ -6,7 +6,7 @@ import torch
 import gapa_lightning as gl
 from tests.core.known import METHODS, Known, covered, fit_with, plain, rows
 from tests.core.test_class_rates import Classifier
-from tests.support import Regressor, loader, trainer
+from tests.support import Regressor, loader, mlp, trainer
 
 TOO_FEW = "validation rows are also training rows, which leaves"
 
@@ -78,6 +78,20 @@ def test_the_callback_stops_before_training_where_the_fault_can_be_seen(case):
     with pytest.raises(gl.GAPAError, match=message):
         run.fit(Regressor(), *data)
     assert run.global_step == 0
+
+
+def test_a_last_activation_of_one_neuron_does_not_confuse_rows(caplog):
+    model = torch.nn.Sequential(*mlp(), torch.nn.Softplus())
+    x = torch.randn(6000, 3)
+    with caplog.at_level("INFO"):
+        gl.fit(
+            model,
+            *([part] for part in split(x, torch.poisson(model(x).detach()))),
+            task="regression",
+            joint=False,
+            noise="gaussian",
+        )
+    assert "also training rows" not in caplog.text
 
 
 def levels(count):

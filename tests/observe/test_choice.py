@@ -247,13 +247,14 @@ def test_a_classifier_for_a_rare_class_that_was_trained_with_weights_draws_none(
 
 
 @pytest.mark.parametrize("method", ["free", "variational"])
-def test_pooled_loaders_with_different_errors_draw_a_warning_and_one_can_be_chosen(method, few_steps):
+def test_pooled_loaders_with_different_errors_are_refused_and_one_can_be_chosen(method, few_steps):
     net = mlp()
     train, val, (x, y) = loader(*explained(net)), loader(*explained(net)), explained(net)
     stress = loader(x, y + 0.6 * y.std() * torch.randn_like(y))
     gl.fit(net, train, [val, loader(x, y)], method=method)
-    with pytest.warns(gl.GAPAWarning, match="loader 1 has.*loader 0 has.*calibrate_on=1"):
+    with pytest.raises(gl.GAPAError, match=r"loader 1 has.*loader 0 has.*calibrate_on=1"):
         gl.fit(net, train, [stress, val], method=method)
+    gl.fit(net, train, [stress, val], calibrate_on=[0, 1])
     expected = gl.fit(net, train, val, method=method)(X)
     for choice in (0, "usual", ["usual"]):
         chosen = gl.fit(net, train, {"usual": val, "stress": stress}, method=method, calibrate_on=choice)

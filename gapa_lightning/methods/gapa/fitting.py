@@ -83,8 +83,8 @@ def fit_posterior(setup: FitSetup, train: Reader) -> tuple[Posterior, Tensor]:
             for batch in train.with_progress():
                 seen = trace(network, names, plan, batch.inputs, propagate=differentiated)
                 target = checked_targets(seen.output, plan.layout, batch, train.name)
-                kept, last = _trained_on(batch), plan.sites[-1]
-                tally.add(target, seen.marks(last), seen.unpadded(last), kept)
+                kept = _trained_on(batch)
+                tally.add(target, seen.marks(plan.marked), seen.unpadded(plan.marked), kept)
                 if features is not None:
                     with without_autocast(seen.output.device):
                         blocks = features.blocks(seen, plan)
@@ -144,7 +144,7 @@ def calibrated(
 
 
 def check_fit(setup: FitSetup, method: GAPAMethod, found: Validation) -> None:
-    check_result(method.layout.task, found.rows, setup.found)
+    check_result(method.layout.task, found.rows, setup.found, setup.options.calibrate_on is None)
     if setup.plan.sketched and setup.val.ranks.rank == 0:
         with method.running():
             inputs = setup.val.first_examples()[0].inputs

@@ -43,7 +43,7 @@ class GAPAMethod(Method):
         plan = self.posterior.plan
         seen = trace(self.network, self.names, plan, inputs, smooth=self.smooth)
         factored = self.all_factors or not self.layout.task.has_classes
-        measurement, site = self.posterior.measure(seen, self.pooled, factored), plan.sites[-1]
+        measurement, site = self.posterior.measure(seen, self.pooled, factored), plan.marked
         return Measured(seen.mean, seen.output, measurement, seen.marks(site), seen.unpadded(site))
 
 

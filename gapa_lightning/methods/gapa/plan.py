@@ -52,6 +52,13 @@ class Plan(Record, schema="plan"):
         return self.layout.wide or any(site.rows == "shared" for site in self.sites)
 
     @cached_property
+    def marked(self) -> Site:
+        """The site by which examples are recognised. One neuron, as of a final softplus, confuses them."""
+        last = self.sites[-1]
+        alike = [site for site in self.sites if site.ndim == last.ndim == 2 and site.rows == last.rows]
+        return next((site for site in reversed(alike) if site.neurons > 2), last)
+
+    @cached_property
     def wanted(self) -> dict[SiteKey, Site]:
         return {site.key: site for site in [*self.sites, self.joint_site] if site is not None}
 

@@ -56,7 +56,7 @@ def fit_laplace(setup: Study, train: Reader, options: LaplaceOptions, trials: Tr
     method = LaplaceMethod(network, layout, approximation, hashes, extent)
     method.all_factors = not layout.task.has_classes
     found = read_validation(method, val, Ranks(), request)
-    check_result(layout.task, found.rows, setup.found)
+    check_result(layout.task, found.rows, setup.found, setup.options.calibrate_on is None)
     fitted = FittedLaplace(
         layout,
         approximation.units,
