@@ -112,7 +112,7 @@ SCHEMAS = {
     "column": Schema(
         "name kind unit since centre low high had_missing periods levels spellings",
         added={"exact": False, "written_unit": "", "markers": [], "centred": False}
-        | {"least": -math.inf, "most": math.inf, "first_year": 1969, "zone": None},
+        | {"least": -math.inf, "most": math.inf, "margins": [0.0, 0.0], "first_year": 1969, "zone": None},
     ),
     "split": Schema("rows val test seed", added=_absent("parts")),
     "structure": Schema("group time copies"),

@@ -206,12 +206,18 @@ def test_a_dataframe_is_read_as_its_file_is_whatever_its_types():
 
 
 def test_an_input_clearly_beyond_its_training_range_is_flagged_by_column():
-    data = learnt(TABLE["id"] % 21 + 0.5)
+    data = learnt(np.arange(600) % 21 + 0.5, price=houses(600)["price"])
     flags = later(data, [0.5, 21.4, 21.6, -0.6, 1e4])[1]
     assert flags == ["", "", "a above training range", "a below training range", "extreme a"]
     with pytest.warns(UserWarning, match="3 of the 5 rows of new.csv are flagged"):
         list(data.predict_dataloader())
-    assert later(learnt(TABLE["sold"]), ["2022-01-01", "2024-06-01"])[1] == ["", "a above training range"]
+    assert later(learnt(TABLE["sold"]), ["2022-01-01", "2024-09-01"])[1] == ["", "a above training range"]
+
+
+def test_few_ordinary_rows_in_a_thin_tail_are_flagged():
+    values = np.random.default_rng(0).normal(size=2600)
+    flags = later(learnt(values[:600], price=houses(600)["price"]), [6, *values[600:]])[1]
+    assert flags[0] == "a above training range" and sum(map(bool, flags[1:])) <= 1
 
 
 def test_a_date_that_only_the_training_files_habit_settles_is_flagged():

@@ -90,6 +90,8 @@ def test_chosen_rows_keep_their_index_and_a_later_edit_of_the_frame_changes_noth
     for rows in (slice(5, 9), torch.tensor([7, 2]), prediction.mean[:, 0] > 5000):
         expected = whole.iloc[rows.numpy() if torch.is_tensor(rows) else rows]
         pd.testing.assert_frame_equal(prediction[rows].to_frame(), expected)
+    doubled = prediction.map(lambda price: 2 * price).to_frame()
+    pd.testing.assert_series_equal(doubled["upper"], 2 * whole["upper"])
 
 
 def test_a_prediction_of_tensors_has_numbered_rows_and_outputs():

@@ -41,7 +41,9 @@ class MappedPrediction(RegressionPrediction):
     ) -> None:
         self._inner, self._function, self._entries = base, function, entries
         shared = {name: getattr(base, name) for name in ("_novelty", "_distance", "_constant", "_positional")}
-        vars(self).update(shared, mean=mean, _axes=max(1, mean.ndim), _entities=base._entities)
+        vars(self).update(
+            shared, mean=mean, _axes=max(1, mean.ndim), _entities=base._entities, _source=base._source
+        )
         if entries is None:
             vars(self).update(_position_novelty=base._position_novelty, _step=base._step)
 

@@ -19,8 +19,6 @@ UNKNOWN = -1
 PERIODS = {365.2425: "year", 7.0: "week", 1.0: "day"}
 # A value is extreme this many times the width of the central 98% beyond it.
 FENCE = 10
-# It is clearly beyond the training range by this share of the range.
-MARGIN = 0.05
 
 
 class Column(Record, schema="column"):
@@ -38,6 +36,7 @@ class Column(Record, schema="column"):
         written_unit: `unit` as the file spells it, where case changes its size.
         markers: Numbers that stand for no value in this column alone.
         least, most: The training range, without extreme values.
+        margins: How far below and above that range a value is clearly beyond it.
         centred: Whether a number is counted from `centre`, because float32 would lose its last digits.
         first_year: Two-digit years are the hundred from this one on. None where that is unclear.
         zone: The clock on which times with a zone are read. Empty if training had none, and None in
@@ -60,6 +59,7 @@ class Column(Record, schema="column"):
     markers: list[float] = field(default_factory=list)
     least: float = -math.inf
     most: float = math.inf
+    margins: list[float] = field(default_factory=lambda: [0.0, 0.0])
     centred: bool = False
     first_year: int | None = None
     zone: str | None = ""
@@ -121,11 +121,11 @@ class Column(Record, schema="column"):
         if self.kind == "category":
             flags = {f"unseen category in {title}": (values == UNKNOWN) & ~absent}
         else:
-            extreme, margin = self.is_extreme(values), MARGIN * (self.most - self.least)
+            extreme, (below, above) = self.is_extreme(values), self.margins
             flags = {
                 f"extreme {title}": extreme,
-                f"{title} below training range": (values < self.least - margin) & ~extreme,
-                f"{title} above training range": (values > self.most + margin) & ~extreme,
+                f"{title} below training range": (values < self.least - below) & ~extreme,
+                f"{title} above training range": (values > self.most + above) & ~extreme,
             }
         return flags if self.had_missing or self.kind == "gap" else flags | {f"missing {title}": absent}
 

@@ -29,6 +29,9 @@ RAREST_SHARE = 0.001
 LEAST_COVER = 0.2
 # So few distinct whole numbers might be amounts or classes.
 DOUBTFUL_CLASSES = 10
+# A thin tail reaches further in new rows. The margin beyond each end of the training range is the stretch of
+# that end's last few values, within these shares of the range.
+TAIL_ROWS, MARGINS = 10, np.array([0.05, 0.2])
 # The steps of float32 may be this share of a column's spread. An input is then centred, and a target refused.
 COARSEST_INPUT, COARSEST_TARGET = 1e-3, 1e-2
 
@@ -225,8 +228,9 @@ def _fit_number(column: Column, values: np.ndarray, options: TableOptions) -> Co
         low = min(centre, float(np.quantile(rest, 0.01, method="higher")))
         high = max(centre, float(np.quantile(rest, 0.99, method="lower")))
         column = replace(column, low=low - FENCE * (high - low), high=high + FENCE * (high - low))
-    usual = known[~column.is_extreme(known)]
-    column = replace(column, least=float(usual.min()), most=float(usual.max()))
+    usual = np.sort(known[~column.is_extreme(known)])
+    margins = np.clip([np.ptp(usual[:TAIL_ROWS]), np.ptp(usual[-TAIL_ROWS:])], *MARGINS * np.ptp(usual))
+    column = replace(column, least=float(usual[0]), most=float(usual[-1]), margins=margins.tolist())
     if column.kind != "date":
         return replace(column, centred=_coarseness(usual) > COARSEST_INPUT)
     # A cycle that the data does not span twice is only a second, bent copy of the trend.
