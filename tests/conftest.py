@@ -12,6 +12,7 @@ from tests.support import shorten_the_noise_fit
 SHORT_FIT = (
     *("callbacks/", "cli/", "compat/", "devices/", "storage/", "test_fit.py", "test_ranks.py"),
     *(
+        "modules/test_frames.py",
         "modules/test_gapa.py",
         "modules/test_laplace.py",
         "modules/test_nngp.py",

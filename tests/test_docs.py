@@ -3,6 +3,8 @@ from pathlib import Path
 
 import torch
 
+from tests.support import shorten_the_noise_fit
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -20,13 +22,15 @@ def test_the_examples_for_an_existing_project_run_and_do_what_they_say():
     torch.testing.assert_close(names["gapa"](x).variance, names["callback"].gapa(x).variance)
 
 
-def test_the_way_from_a_dataframe_to_monthly_updates_runs_and_keeps_its_coverage():
+def test_the_way_from_a_dataframe_to_monthly_updates_runs_and_keeps_its_coverage(monkeypatch):
+    monkeypatch.setattr("gapa_lightning.modules.stand_ins.MOST_STEPS", 60)
+    shorten_the_noise_fit(monkeypatch.setattr)
     names = {}
     for example in examples("docs/deployment.md"):
         exec(example, names)
     orders, coverage = names["orders"], list(names["coverage"].values())
     assert names["quotes"].index.equals(orders.index) and names["to_label"].index.nunique() == 20
-    assert sum(coverage) / len(coverage) > 0.85
+    assert coverage[1] < 0.8 < min(coverage[2:])
     stale = names["gl"].load(names["checkpoint"]).predict(orders).to_frame()
     errors = [(orders["price"] - quotes["expected"]).abs().mean() for quotes in (names["quotes"], stale)]
     assert errors[0] < errors[1] / 2

@@ -102,6 +102,20 @@ def test_an_encoding_of_version_2():
     assert all_rows(data)[0][:2, 2].tolist() == [4 * 3600, 130 * 60]
 
 
+def test_an_encoding_of_version_3():
+    stored = STORED.with_stem("table_v3")
+    path = written("born,gene,power,seen,tick\n11/28/55,Aa,-999 MW,2023-01-05T20:00Z,1700001704\n")
+    data = TableDataModule.load_from_checkpoint(
+        stored, path=stored.with_suffix(".csv"), predict_path=path, weights_only=True
+    )
+    x = dict(zip(data.feature_names, next(iter(data.predict_dataloader()))[0][0].tolist(), strict=True))
+    # The training medians are 22 July 1973, 13:30 at -08:00, and 1,700,001,703.
+    born = (pd.Timestamp("1955-11-28") - pd.Timestamp("1973-07-22")).days
+    expected = {"born": born, "gene=Aa": 1, "power missing": 1, "seen": -1.5 / 24, "tick": 1}
+    assert {name: x[name] for name in expected} == pytest.approx(expected)
+    assert len(all_rows(data)[1]) == 60
+
+
 def test_an_encoding_of_version_1_matches_a_number_in_missing_as_it_is_spelt():
     path = written("town,area,sold\nOslo,-200,2022-05-05\nOslo,-200.0,2022-05-05\n")
     data = TableDataModule.load_from_checkpoint(STORED, missing=[-200], predict_path=path, weights_only=True)

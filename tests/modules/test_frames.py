@@ -54,6 +54,7 @@ def test_a_checkpoint_alone_predicts_a_frame_as_the_fit_does_its_file(run):
         np.testing.assert_allclose(frame[names], torch.cat(columns, 1), rtol=1e-5)
 
 
+@pytest.mark.parametrize("run", ["callback", "NNGPModule"], indirect=True)
 def test_a_frame_recalibrates_as_its_file_does_and_the_saved_result_still_takes_frames(run):
     gapa = gl.load(run[0])
     expected = gapa.recalibrate(loader(run[0], LATER)).predict(NEW).to_frame()
@@ -123,7 +124,7 @@ def test_what_is_absent_is_named(network):
             attempt()
 
 
-@pytest.mark.parametrize("run", ["callback"], indirect=True)
+@pytest.mark.parametrize("run", ["callback", "NNGPModule"], indirect=True)
 def test_frames_choose_and_update_as_their_tensors_do_and_no_row_counts_twice(run):
     gapa, (x, y) = gl.load(run[0]), tensors(loader(run[0], LATER))
     assert torch.equal(gapa.select(LATER.drop(columns="price"), 5), gapa.select(x, 5))

@@ -55,7 +55,8 @@ def test_a_config_of_version_1(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("stored", "kind"), [("2e4d4a9/run/config.yaml", "category"), ("config_v2.yaml", "number")]
+    ("stored", "kind"),
+    [("2e4d4a9/run/config.yaml", "category"), ("config_v2.yaml", "number"), ("config_v3.yaml", "number")],
 )
 def test_a_config_fits_a_table_by_the_rules_of_its_version(stored, kind):
     options = ["--data.path", FORMATS / "table_v2.csv", "--trainer.callbacks", "[]", "--model.steps", 1]

@@ -84,7 +84,7 @@ def _sentinels(values: np.ndarray) -> Iterator[tuple[float, int]]:
 def shown_value(column: Column, value: float) -> str:
     if column.kind == "date":
         return str(np.datetime64(round(value * 86400), "s")).replace("T", " ").removesuffix(" 00:00:00")
-    return f"{value:,.7g}"
+    return f"{value:,.0f}" if 1e7 <= abs(value) < 1e16 else f"{value:,.7g}"
 
 
 def describe_columns(encoding: Encoding, chunk: Chunk, parsed: Parsed) -> list[str]:
@@ -139,7 +139,11 @@ def _input(column: Column, parsed: Parsed) -> str:
 def _span(column: Column, values: np.ndarray) -> str:
     kind = "date" if column.kind == "date" else "number"
     if column.unit:
-        kind = "duration in seconds" if column.unit == cells.DURATION else f"number in {quoted(column.unit)}"
+        kind = (
+            "duration in seconds"
+            if column.unit == cells.DURATION
+            else f"number in {quoted(column.written_unit or column.unit)}"
+        )
     if np.isnan(values).all():
         return kind
     return f"{kind}, {shown_value(column, np.nanmin(values))} to {shown_value(column, np.nanmax(values))}"
