@@ -20,7 +20,8 @@ from benchmarks.nngp_accuracy import accuracy, mnist, peak_gib
 from gapa_lightning.datamodules import AirlineDataModule
 
 # SVGP's inducing points and learning rate. Each gets this share of the time, and the best then all of it.
-CANDIDATES, TRIAL_SHARE = [(128, 0.03), (128, 0.1), (512, 0.03), (512, 0.1)], 0.15
+# A rate of 0.03, and 512 points, were worse on validation rows.
+CANDIDATES, TRIAL_SHARE = [(128, 0.1), (128, 0.3), (256, 0.1)], 0.15
 
 
 class SVGP(gpytorch.models.ApproximateGP):
@@ -103,8 +104,8 @@ def airline(options):
     coverage = ((lower <= y) & (y <= upper)).double().mean()
     print(f"  with its noise law: NLL {-prediction.log_prob(y).mean():.4f}, coverage {coverage:.3f}")
     print(f"  as a plain GP: {gaussian_scores(prediction.mean, gp._with(None)(x).variance, y)}", flush=True)
-    if options.save:
-        gp.save(options.save)
+    x, y = data.splits["val"]
+    print(f"  validation RMSE {(gp.mean(x) - y).square().mean().sqrt():.3f}", flush=True)
     svgp(data.splits, seconds)
 
 
@@ -142,7 +143,6 @@ def main():
     parser.add_argument("run", choices=runs)
     parser.add_argument("--points", type=int, default=1000)
     parser.add_argument("--rows", type=int, default=600_000, help="At most this many training rows.")
-    parser.add_argument("--save", help="A file for Airline's GP.")
     options = parser.parse_args()
     runs[options.run](options)
 

@@ -11,7 +11,7 @@ KMEANS_STEPS, CLAIM_STEPS, ROWS_AT_ONCE = 5, 2, 512
 def grouped(points: Tensor, centres: Tensor) -> Tensor:
     """Each point's group, `(rows,)`. There must be ten points for each of these first centres."""
     for _ in range(CLAIM_STEPS):
-        group, taken = _nearest(points, centres), points.new_zeros(len(points))
+        group, taken = nearest(points, centres), points.new_zeros(len(points))
         norms = points.square().sum(1)
         # Small groups claim their ten first, since few other points are near them.
         for numbers in group.bincount(minlength=len(centres)).argsort(stable=True).split(ROWS_AT_ONCE):
@@ -32,12 +32,12 @@ def group_means(points: Tensor, group: Tensor, count: int) -> Tensor:
 def k_means(points: Tensor, count: int) -> Tensor:
     centres = points[:count].clone()
     for _ in range(KMEANS_STEPS if len(points) > count else 0):
-        means = group_means(points, _nearest(points, centres), count)
+        means = group_means(points, nearest(points, centres), count)
         centres = centres.where(means.isnan(), means)
     return centres
 
 
-def _nearest(points: Tensor, centres: Tensor) -> Tensor:
+def nearest(points: Tensor, centres: Tensor) -> Tensor:
     norms = centres.square().sum(1)
     return torch.cat(
         [torch.addmm(norms, p, centres.T, alpha=-2).min(1)[1] for p in points.split(ROWS_AT_ONCE)]

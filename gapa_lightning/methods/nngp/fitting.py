@@ -17,13 +17,15 @@ from gapa_lightning.core.tasks.base import Request
 from gapa_lightning.methods.nngp import scaling_choice
 from gapa_lightning.methods.nngp.base_kernel import NetworkKernel
 from gapa_lightning.methods.nngp.centres import centres
+from gapa_lightning.methods.nngp.cuts import cuts
 from gapa_lightning.methods.nngp.fitted import Fitted, Settings
-from gapa_lightning.methods.nngp.inducing import Sums
+from gapa_lightning.methods.nngp.inducing import BATCH, Sums
 from gapa_lightning.methods.nngp.measuring import as_rows, tallied
 from gapa_lightning.methods.nngp.memory import budget, check_inducing_memory, check_memory
 from gapa_lightning.methods.nngp.posterior import solve
 from gapa_lightning.methods.nngp.predictor import Predictor
 from gapa_lightning.methods.nngp.progress import announce, progress_bar
+from gapa_lightning.methods.nngp.refining import can_refine, refined
 from gapa_lightning.methods.nngp.repeats import identify
 from gapa_lightning.methods.nngp.scaling import Mode, Pair, Scalers, finite_pair
 from gapa_lightning.methods.nngp.scoring import Problem
@@ -110,7 +112,7 @@ def _fit_exact(recipe: Recipe, x: Tensor, y: Tensor, validation: Pair | None, ra
         # Classes agree by chance, and a noise variance that is given is the user's word on what the rows are.
         if scalers.classes is None and recipe.noise is None:
             identities = identify([scalers.pair(*pair) for pair in given], choice.noise).cpu()
-        return scalers.to("cpu"), choice, identities
+        return scalers.to("cpu"), dataclasses.replace(choice, weights=None), identities
 
     scalers, choice, identities = _agreed(ranks, search)
     scalers, own = scalers.to(x.device), torch.arange(len(x))
@@ -150,8 +152,7 @@ def _fit_inducing(
 
     def search() -> tuple[Scalers, Choice, Tensor]:
         scalers, choice = _chosen(recipe, drawn.x.to(device), drawn.y.to(device), judge, drawn.labels)
-        scalers = scalers.to("cpu")
-        return scalers, choice, _inducing_points(scalers, drawn, points)
+        return _with_points(recipe, scalers, choice, drawn, points)
 
     scalers, choice, inputs = _agreed(ranks, search)
     scalers, inputs = scalers.to(device), inputs.to(device)
@@ -213,9 +214,30 @@ def _chosen(
     choice = select(
         recipe.kernel, recipe.choose, problem, weigh and {"weight_variance", "bias_variance"} <= names
     )
-    return dataclasses.replace(scalers, input_weights=choice.weights), dataclasses.replace(
-        choice, weights=None
-    )
+    return dataclasses.replace(scalers, input_weights=choice.weights), choice
+
+
+def _with_points(
+    recipe: Recipe, scalers: Scalers, choice: Choice, drawn: Drawn, points: int
+) -> tuple[Scalers, Choice, Tensor]:
+    """On the CPU, with the inducing points. Refined values are taken where they raise the sample's bound."""
+    choices = [choice]
+    if can_refine(recipe.kernel, choice, len(drawn.x)) and not recipe.on_validation:
+        x, y = dataclasses.replace(scalers, input_weights=None).pair(drawn.x, drawn.y)
+        given = None if recipe.noise is None else choice.noise
+        choices.append(refined(recipe.kernel, choice, x, y, points, given))
+    tried = [dataclasses.replace(scalers, input_weights=choice.weights) for choice in choices]
+    found = [_inducing_points(own.to("cpu"), drawn, points) for own in tried]
+
+    def bound(number: int) -> float:
+        own, choice = tried[number], choices[number]
+        sums = Sums(recipe.kernel.gram(own.inputs(found[number]), **choice.values), len(own.target_mean))
+        for rows in cuts(len(drawn.x), BATCH):
+            sums.add(*own.pair(drawn.x[rows], drawn.y[rows]))
+        return sums.solve(choice.noise, recipe.noise is None).solution.log_marginal_likelihood
+
+    best = max(range(len(choices)), key=bound) if len(choices) > 1 else 0
+    return tried[best].to("cpu"), dataclasses.replace(choices[best], weights=None), found[best]
 
 
 def _inducing_points(scalers: Scalers, drawn: Drawn, points: int) -> Tensor:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -40,6 +41,13 @@ class Relevance:
     logs: Tensor
     loss: float = math.inf
 
+    @classmethod
+    def at(cls, depth: int, weights: Tensor, variances: Tensor) -> "Relevance":
+        """The point whose `values` are these, as far as the bounds allow."""
+        logs = BOUND * (torch.cat([weights, variances]).log() / BOUND).clamp(-0.99, 0.99).atanh()
+        level = logs[:-3].median()
+        return cls(depth, torch.cat([logs[:-3] - level, level[None], logs[-3:]]))
+
     def values(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """The columns' weights, σ_w², σ_b² and the noise variance."""
         logs = torch.cat([self.logs[:-4] + self.logs[-4], self.logs[-3:]])
@@ -59,10 +67,11 @@ def fit_relevance(
     """From the depth nearest to 2, on through `depths` for as long as that helps."""
     start = min(range(len(depths)), key=lambda rung: abs(depths[rung] - 2))
     logs = torch.cat([x.new_zeros(x.shape[1] + 1), x.new_tensor([2.0, 0.5, 0.1]).log()])
-    best = _descend(network, Relevance(depths[start], logs), x, y, noise, STEPS)
+    loss = partial(_loss_with_gradient, network, noise=noise)
+    best = descend(loss, Relevance(depths[start], logs), (x, y), STEPS)
     for onward in (depths[:start][::-1], depths[start + 1 :]):
         for depth in onward:
-            tried = _descend(network, Relevance(depth, best.logs), x, y, noise, LATER_STEPS)
+            tried = descend(loss, Relevance(depth, best.logs), (x, y), LATER_STEPS)
             if tried.loss > best.loss - 0.5:
                 break
             best = tried
@@ -93,21 +102,19 @@ def find_pattern(network: Network, x: Tensor, residuals: Tensor, weights: Tensor
 def fit_sine(
     network: Network, x: Tensor, y: Tensor, noise: float | None, weights: Tensor, first_noise: float
 ) -> Relevance:
-    return _descend(network, _sine_at(weights, first_noise), x, y, noise, STEPS)
+    loss = partial(_loss_with_gradient, network, noise=noise)
+    return descend(loss, _sine_at(weights, first_noise), (x, y), STEPS)
 
 
 def _sine_at(weights: Tensor, noise: float) -> Relevance:
-    level = weights.log().median()
-    variances = weights.new_tensor([1.0, 0.1, noise])
-    return Relevance(1, torch.cat([weights.log() - level, level[None], variances.log()]))
+    return Relevance.at(1, weights, weights.new_tensor([1.0, 0.1, noise]))
 
 
-def _descend(
-    network: Network, start: Relevance, x: Tensor, y: Tensor, noise: float | None, steps: int
-) -> Relevance:
+def descend(loss_of: Callable[..., float], start: Relevance, data: Sequence[Tensor], steps: int) -> Relevance:
+    """L-BFGS on `loss_of(point, *data)`, which leaves its gradient in `point.logs.grad`."""
     best = start
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(x.device.type, enabled=False):
-        x, y, logs = x.clone(), y.clone(), start.logs.clone().requires_grad_()
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(data[0].device.type, enabled=False):
+        data, logs = [part.clone() for part in data], start.logs.clone().requires_grad_()
         optimiser = torch.optim.LBFGS(
             [logs], max_iter=steps, tolerance_change=GAIN, line_search_fn="strong_wolfe"
         )
@@ -115,7 +122,7 @@ def _descend(
         def closure() -> float:
             nonlocal best
             optimiser.zero_grad()
-            loss = _loss_with_gradient(network, Relevance(start.depth, logs), x, y, noise)
+            loss = loss_of(Relevance(start.depth, logs), *data)
             if loss < best.loss:
                 best = Relevance(start.depth, logs.detach().clone(), loss)
             # The line search turns an infinite loss into a step of NaN.

@@ -74,6 +74,14 @@ def test_all_rows_count_and_the_error_bars_hold_with_no_validation_data(monkeypa
     assert float(Coverage()(gp(new), 1000 * target)) == pytest.approx(0.9, abs=0.02)
 
 
+def test_many_rows_show_a_column_that_is_too_weak_for_the_first_search(monkeypatch):
+    monkeypatch.setattr("gapa_lightning.methods.nngp.selection.NOISE_ROWS", 60)
+    x = torch.randn(4000, 6)
+    gp = gl.NNGP(inducing_points=20).fit(x, 0.7 * x[:, 0].abs() + torch.randn(4000))
+    assert gp.relevance[1:].max() < 0.3
+    assert (gp.mean(x) - 0.7 * x[:, 0].abs()).square().mean().sqrt() < 0.07
+
+
 def test_a_loader_of_any_batches_gives_the_result_of_tensors_and_markers_are_no_labels(monkeypatch):
     monkeypatch.setattr(fitting, "LEAST_SAMPLE", 200)
     (x, y), validation, new = curve(700), curve(90), curve(9)[0]
