@@ -37,6 +37,7 @@ class Measurement(NamedTuple):
             of the noise variance. All outputs share them.
         blind: Like `raw`: a variance for the rows that the model knows nothing of, such as a new user's. It
             counts unless the validation rows held enough of them.
+        first: The number of the output's first position, where the model has left out earlier ones.
     """
 
     raw: Tensor
@@ -45,6 +46,7 @@ class Measurement(NamedTuple):
     unpadded: Tensor | None = None
     factors: Tensor | None = None
     blind: Tensor | None = None
+    first: int = 0
 
 
 class Calibration(Record, schema="calibration"):

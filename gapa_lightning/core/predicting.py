@@ -23,7 +23,7 @@ def predict(
     inputs: Inputs | None = None,
 ) -> AnyPrediction:
     """`mean` is the model's output. `position` gives each row's step, where the rows are positions."""
-    raw, distance, features, unpadded, factors, blind = measured
+    raw, distance, features, unpadded, factors, blind, first = measured
     familiarity, noise, floor, unfamiliar = calibration.familiarity, calibration.noise, None, None
     shared: dict[str, Any] = {"_conformal": calibration.conformal, "_axes": max(1, layout.ndim)}
     constant, raw_weight, distance_weight, highest_floor = calibration.weights_as(raw.dtype)
@@ -55,7 +55,7 @@ def predict(
         floor = calibration.widening.floor(inputs.tensors()[0], mean, before)
         common = floor - before
     if position is None and noise is not None and noise.steps:
-        position = _steps(noise, layout, mean)
+        position = _steps(noise, layout, mean, first)
     total = layout.task.pooled(added, layout.class_axis) + constant
     seen = Conditions(mean, raw, total, distance, unfamiliar, features, position)
     batch = OutputBatch(
@@ -64,15 +64,15 @@ def predict(
     return layout.task.predict(calibration, batch, **shared)
 
 
-def _steps(noise: NoiseLaw, layout: OutputLayout, mean: Tensor) -> Tensor:
+def _steps(noise: NoiseLaw, layout: OutputLayout, mean: Tensor, first: int) -> Tensor:
     """An output of another length goes on counting. An image of another size has no known pixels."""
     position, steps = layout.positions(mean), noise.steps
     if position.numel() != steps and sum(size != 1 for size in position.shape) > 1:
         return torch.full_like(position, steps // 2)
-    if position.numel() > steps and noise.steps_differ:
+    if first + position.numel() > steps and noise.steps_differ:
         raise GAPAError(
-            f"The prediction has {position.numel()} steps, and the error bars reach {steps}, as far as the "
-            "validation examples did. Their errors change from step to step, so later steps were never "
-            "calibrated. Fit again with examples of this length."
+            f"The prediction has {first + position.numel()} steps, and the error bars reach {steps}, as far "
+            "as the validation examples did. Their errors change from step to step, so later steps were "
+            "never calibrated. Fit again with examples of this length."
         )
-    return position
+    return position + first if first else position

@@ -91,6 +91,39 @@ def test_an_exposure_comes_from_the_batch():
         gapa(x)
 
 
+class Scaling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(outputs=2)
+
+    def forward(self, past):
+        scale = past.abs().mean(1, keepdim=True)
+        centre, spread = self.net(past / scale).chunk(2, 1)
+        return (3 + spread.exp(), centre, spread.exp()), torch.zeros_like(scale), scale
+
+
+class Shifted(D.TransformedDistribution):
+    @property
+    def mean(self):
+        return self.transforms[0](self.base_dist.mean)
+
+
+def test_a_distribution_of_ones_own_that_a_step_builds_past_forward_gives_its_mean():
+    class Forecaster(Regressor):
+        def training_step(self, batch):
+            parameters, shift, scale = self.net(batch[0])
+            return (
+                -Shifted(D.StudentT(*parameters), [D.AffineTransform(shift, scale)]).log_prob(batch[1]).mean()
+            )
+
+    module, x = Forecaster(Scaling()), 100 * torch.rand(600, 3)
+    (_, centre, _), _, scale = module(x)
+    y = (centre * scale).detach() + torch.randn(600, 1)
+    prediction = fitted(module, x, y, noise="gaussian")(x[:7])
+    torch.testing.assert_close(prediction.mean, (centre * scale)[:7])
+    assert prediction.std.mean() == pytest.approx(1, rel=0.2)
+
+
 def test_a_file_cannot_make_a_link_call_anything_else():
     module, x = Stepping(LINKS["dollars"][0]), torch.randn(600, 3)
     fitted(module, x, 1e4 * torch.rand(600, 1), noise="gaussian").save("gapa.pt")

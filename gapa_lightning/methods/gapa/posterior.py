@@ -7,6 +7,7 @@ from functools import cached_property
 from torch import Tensor
 
 from gapa_lightning.core.fitted import Calibration, Measurement
+from gapa_lightning.errors import GAPAError
 from gapa_lightning.methods.gapa.distance import StoredVectors, joint_vectors
 from gapa_lightning.methods.gapa.features import NeuronFeatures
 from gapa_lightning.methods.gapa.lookups import FAR, KnownRows
@@ -14,6 +15,7 @@ from gapa_lightning.methods.gapa.neurons import NeuronGPs
 from gapa_lightning.methods.gapa.plan import Plan, Trace, without_autocast
 from gapa_lightning.methods.gapa.propagation import propagate
 from gapa_lightning.methods.gapa.variance_table import VarianceTable
+from gapa_lightning.observe.tracing.ragged import uneven_weights
 from gapa_lightning.storage.records import Record
 
 
@@ -67,7 +69,27 @@ class Posterior(Record, schema="posterior"):
                 trace.unpadded(plan.joint_site),
             )
             counted = distance if unpadded is None else distance.where(unpadded.view(shape), math.nan)
-            return Measurement(raw, distance, features, counted)
+            first = _first_returned(trace, plan, shape[1])
+            return Measurement(raw, distance[:, first:], features[:, first:], counted[:, first:], first=first)
+
+
+def _first_returned(trace: Trace, plan: Plan, positions: int) -> int:
+    """Outside training, a model may return only its last positions."""
+    returned = plan.layout.positions(trace.output).numel()
+    if returned == positions:
+        return 0
+    if (
+        returned < positions
+        and plan.joint_site is not None
+        and plan.joint_site.key in {s.key for s in plan.sites}
+    ):
+        gradient = trace.pull_back([plan.joint_site], uneven_weights(trace.output))[0]
+        if gradient.ndim == 3 and gradient[:, -1].any():
+            return positions - returned
+    raise GAPAError(
+        f"The model returns {returned} positions out of {positions}, and they are not the last. Call it as "
+        "the validation step does."
+    )
 
 
 class FittedGAPA(Record, schema="gapa"):

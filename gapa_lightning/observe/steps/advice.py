@@ -67,7 +67,7 @@ def guesses(recording: Recording, doubt: Doubt, base: BoundCall) -> Iterator[Adv
 
 
 def refusal(recording: Recording, doubt: Doubt, tried: list[Advice]) -> GAPAError:
-    calls = [f"the call {_call(call, recording)}" for call in recording.calls]
+    calls = [f"the call {_call(call, recording)}" for call in recording.calls if not call.from_weights]
     steps = [node.name for summand in summands(recording) for node in ancestors([summand.node]) if node.func]
     seen = "; ".join(list(dict.fromkeys(calls))[:SHOWN]) or "no call of the model"
     if steps:

@@ -232,9 +232,9 @@ class _Trial:
                 return None
             if not link.functions:
                 continue
-            inputs_from = "call" if link.operands else choice.call.inputs_from
-            call = replace(choice.call, link=link, inputs_from=inputs_from)
-            with suppress(Doubt, RuntimeError):
+            call = replace(choice.call, link=link)
+            call = replace(call, module=option.module, inputs_from="call") if link.operands else call
+            with suppress(Doubt, RuntimeError, LookupError):
                 found[option.places] = self._read(Reading(call, choice.output, "regression"), recordings)
         if len(found) > 1:
             raise SeveralOutputs([list(places[0]) for places in found])

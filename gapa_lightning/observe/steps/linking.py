@@ -26,6 +26,7 @@ class LinkOption:
     """`places` are those of the result's parts that it reads. `declared`: it is a distribution's own mean."""
 
     link: Link
+    module: str
     places: tuple[Place, ...]
     declared: bool
 
@@ -40,7 +41,9 @@ class LinkOption:
 
 
 def link_options(recording: Recording, module: str) -> list[LinkOption]:
-    calls = [call for call in recording.calls if call.module == module and not call.from_weights]
+    """Where the step passes `module` by, its one call of another stands in."""
+    made = [call for call in recording.calls if not call.from_weights]
+    calls = [call for call in made if call.module == module] or made
     return list(_options(recording, calls[0])) if len(calls) == 1 else []
 
 
@@ -115,7 +118,8 @@ class _Writer:
         places = tuple(place for node, place in self.call.returned.items() if node in self.numbers)
         if not places:
             raise _Unstorable
-        return LinkOption(Link(self.steps, self.operands, len(self.call.inputs.args)), places, declared)
+        link = Link(self.steps, self.operands, len(self.call.inputs.args))
+        return LinkOption(link, self.call.module, places, declared)
 
     def _number(self, node: Node) -> int:
         if node not in self.numbers:

@@ -10,7 +10,7 @@ import torch
 from gapa_lightning.errors import GAPAError
 from gapa_lightning.observe.steps.following import FollowedCall, Junction, is_close, is_constant
 from gapa_lightning.observe.steps.loss import Doubt
-from gapa_lightning.observe.steps.proof import Labels, Proof
+from gapa_lightning.observe.steps.proof import Labels, NoTarget, Proof
 from gapa_lightning.observe.steps.tape import ancestors
 from gapa_lightning.observe.tracing.call import BoundCall
 from gapa_lightning.observe.tracing.outputs import select_output
@@ -81,16 +81,20 @@ def _predictions(call: FollowedCall, network: BoundCall, task: str | None) -> li
 def _whole_or_by_column(proof: Proof, task: str | None, chosen: bool) -> list[Labels]:
     try:
         return [labels for labels in [_of_reached(proof, task)] if labels is not None]
-    except Doubt:
+    except Doubt as whole:
+        reason: Doubt = whole
         columns = proof.output.shape[-1] if proof.output.ndim > 1 else 1
         if chosen or task not in (None, "regression") or not 1 < columns <= MOST_COLUMNS:
             raise
         found = []
         for column in torch.eye(columns, dtype=torch.bool, device=proof.output.device):
-            with suppress(Doubt):
+            try:
                 found.append(Proof(proof.term, proof.selected & column, proof.batch).labels("regression"))
+            except Doubt as doubt:
+                # A spread is only ever pushed one way, which says nothing of the targets.
+                reason = reason if isinstance(doubt, NoTarget) else doubt
         if not any(found):
-            raise
+            raise reason from None
         return [labels for labels in found if labels is not None]
 
 

@@ -114,3 +114,23 @@ def test_a_model_that_differentiates_itself_gets_error_bars_for_either(output):
     gapa = gl.fit(model, loader(x[:300], y[:300]), loader(x[300:], y[300:]), output=output, **PLAIN)
     torch.testing.assert_close(gapa(x).mean, own)
     assert gapa(x).std.median() == pytest.approx(0.02, rel=0.2) and (propagated(gapa, x) > 0).all()
+
+
+class Sequence(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(1, 1)
+
+    def forward(self, x, kept=slice(None)):
+        return self.net(x.cumsum(1))[:, kept]
+
+
+def test_a_call_that_returns_only_its_last_positions_gets_their_error_bars():
+    model, x = Sequence(), torch.randn(200, 4, 1)
+    y = model(x).detach() + torch.tensor([0.01, 0.01, 0.1, 0.4])[:, None] * torch.randn(200, 4, 1)
+    gapa = gl.fit(model, [(x[:60], y[:60])], [(x[60:], y[60:])])
+    torch.testing.assert_close(gapa(x, slice(2, None)).std, gapa(x).std[:, 2:])
+    with pytest.raises(gl.GAPAError, match="not the last"):
+        gapa(x, slice(2))
+    with pytest.raises(gl.GAPAError, match="error bars reach 4"):
+        gapa(torch.randn(3, 5, 1))
