@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gapa_lightning.core.acceptance import Acceptance, Decisions
 from gapa_lightning.core.alarm import Alarm
-from gapa_lightning.core.bounds import extent_of, settled_bounds
+from gapa_lightning.core.bounds import Bounds, extent_of, settled_bounds
 from gapa_lightning.core.drift import LEVEL, Drift
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.layout import OutputLayout
@@ -122,35 +122,46 @@ def _with_decisions(
 
 
 def _with_drift(
-    calibration: Calibration,
-    layout: OutputLayout,
-    rows: ValidationRows,
-    before: RegressionPrediction,
-    predict: Predict,
+    calibration: Calibration, layout: OutputLayout, rows: ValidationRows, before: Any, predict: Predict
 ) -> Calibration:
-    target, shape = rows.target.double(), layout.channel_shape
+    target = rows.target.double()
     count = (~target.isnan()).double().mean(0) * len(rows.place.unique())
     lower, upper = before.interval(LEVEL)
     missed = ((target < lower) | (target > upper)).double().where(~target.isnan(), math.nan).nanmean(0)
-    if calibration.bounds is not None:
-        bounds = calibration.bounds._map(torch.flatten)
-        if (
-            kept := settled_bounds(
-                bounds, target, extent_of(target).nan_to_num(0.5) if bounds.inferred else extent_of(target)
-            )
-        ) is not None:
-            kept = replace(bounds, low=kept.low, high=kept.high)._map(lambda end: end.reshape(shape))
-        calibration = replace(calibration, bounds=kept)
-        before = predict(calibration)
+    calibration = replace(calibration, bounds=calibration.bounds and _respected(calibration.bounds, target))
 
     def using(drift: Drift) -> Calibration:
-        return replace(calibration, drift=drift._map(lambda part: part.reshape(shape)))
+        return replace(calibration, drift=drift._map(lambda part: part.reshape(layout.channel_shape)))
 
-    drift = (
-        Drift.none(layout.channels) if calibration.drift is None else calibration.drift._map(torch.flatten)
-    )
-    drift = drift.moved(target - before.mean - before.bias, before.std, count)
-    return using(drift.resized(_scores(predict(using(drift)), target), missed, count))
+    def seen(drift: Drift) -> Any:
+        return predict(using(drift))
+
+    drift = (calibration.drift or Drift.none(layout.channels))._map(torch.flatten)
+    before, worth = seen(drift), count * _breadth(calibration, rows)
+    drift = drift.moved(target - before.mean - before.bias, before.std, worth)
+    usual, full = (seen(replace(drift, caution=0 * drift.caution + share)) for share in (0, 1))
+    drift = drift.cautious(target - usual.mean - usual.bias, usual.variance, full.variance, worth)
+    drift = drift.resized(_scores(seen(drift), target), worth)
+    return using(drift.settled(missed, count))
+
+
+def _respected(bounds: Bounds, target: Tensor) -> Bounds | None:
+    """An inferred end that the targets cross is dropped. To cross a given one is an error."""
+    extent = extent_of(target)
+    # An output without labels crosses nothing.
+    extent = extent.nan_to_num(0) if bounds.inferred else extent
+    if (kept := settled_bounds(bounds._map(torch.flatten), target, extent)) is None:
+        return None
+    return replace(bounds, low=kept.low.view_as(bounds.low), high=kept.high.view_as(bounds.high))
+
+
+def _breadth(calibration: Calibration, rows: ValidationRows) -> float:
+    """From 1 for rows that are spread out to 0 for rows in one spot, which say little of all the others."""
+    if rows.factors is None or calibration.covariance is None or (count := len(rows.factors)) < 2:
+        return 1.0
+    directions = torch.nn.functional.normalize(rows.factors - calibration.covariance.centre, dim=1)
+    alike = float(directions.sum(0).square().sum() - directions.square().sum()) / count / (count - 1)
+    return (1 - max(alike, 0) ** 2) ** 2
 
 
 def _scores(prediction: Any, target: Tensor) -> Tensor:

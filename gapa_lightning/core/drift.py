@@ -21,13 +21,16 @@ LEAST_ROWS = 5
 LEVEL, WIDTH_PER_COVERAGE = 0.9, 3
 # However well rows are covered, the debt does not narrow the error bars by more than this.
 LEAST_FACTOR = 0.5
+# Rows far beyond the data keep this share of their widening, whatever other such rows have shown.
+LEAST_CAUTION = 0.01
 
 
 class Drift(Record, schema="drift"):
     """The law's centre moves by `shift`, and its size is multiplied by `scale`. All have the channels' shape.
 
     Attributes:
-        centre, size: The running estimates behind them.
+        caution: The share that is still needed of what a row beyond the data gains in variance.
+        centre, size: The running estimates behind `shift` and `scale`.
         noise: Their variance, as a multiple of one row's.
         debt: How many more rows the intervals of `LEVEL` have missed than they should have.
         pace: As in `debt_pace`.
@@ -35,6 +38,7 @@ class Drift(Record, schema="drift"):
 
     shift: Tensor
     scale: Tensor
+    caution: Tensor
     centre: Tensor
     size: Tensor
     noise: Tensor
@@ -44,7 +48,7 @@ class Drift(Record, schema="drift"):
     @classmethod
     def none(cls, channels: int) -> "Drift":
         zeros = torch.zeros(channels, dtype=torch.float64)
-        return cls(zeros, zeros + 1, zeros, zeros + 1, zeros, zeros, 0.0)
+        return cls(zeros, zeros + 1, zeros + 1, zeros, zeros + 1, zeros, zeros, 0.0)
 
     def moved(self, residuals: Tensor, std: Tensor, count: Tensor) -> "Drift":
         """After residuals `(rows, channels)` from the expected targets. They are worth `count` examples."""
@@ -61,17 +65,31 @@ class Drift(Record, schema="drift"):
         shift = _clear_part(centre, noise / precision).where(count > 0, self.shift)
         return replace(self, shift=shift, centre=centre, noise=noise)
 
-    def resized(self, scores: Tensor, missed: Tensor, count: Tensor) -> "Drift":
-        """After the rows' normal scores under this drift, and the share that the earlier intervals missed."""
+    def cautious(self, residuals: Tensor, usual: Tensor, full: Tensor, count: Tensor) -> "Drift":
+        """After rows whose variance is `usual` with no caution, and `full` with all of it."""
+        share = (1 - usual / full).clamp_min(0).where(~residuals.isnan(), math.nan)
+        excess = (residuals.square() / full).clamp_max(WILD**2) - usual / full
+        weight = share.square().nanmean(0).nan_to_num(0)
+        needed = ((share * excess).nanmean(0) / weight).nan_to_num(0, 0, 0)
+        return replace(self, caution=self.caution.lerp(needed, _gain(count * weight)).clamp(LEAST_CAUTION, 1))
+
+    def resized(self, scores: Tensor, count: Tensor) -> "Drift":
+        """After the rows' normal scores under this drift."""
         sizes = scores.abs()
         most = WILD * sizes.nanmedian(0).values.clamp_min(1).where(count >= LEAST_ROWS, 1)
         found = self.scale * sizes.minimum(most).nanmean(0) / math.sqrt(2 / math.pi)
         size = self.size.lerp(found.where(count > 0, self.size), _gain(count)).clamp_min(1e-3)
+        return replace(self, size=size)
+
+    def settled(self, missed: Tensor, count: Tensor) -> "Drift":
+        """With its new scale, once the earlier intervals have missed this share of `count` examples."""
         pace = debt_pace(self.pace, float(count.max()))
         debt = self.debt + (count * (missed - (1 - LEVEL))).nan_to_num(0)
         debt = debt.clamp_min(pace * math.log(LEAST_FACTOR) / WIDTH_PER_COVERAGE)
-        log_scale = _clear_part(size.log(), self.noise * (math.pi / 2 - 1)) + WIDTH_PER_COVERAGE * debt / pace
-        return replace(self, scale=log_scale.exp(), size=size, debt=debt, pace=pace)
+        log_scale = (
+            _clear_part(self.size.log(), self.noise * (math.pi / 2 - 1)) + WIDTH_PER_COVERAGE * debt / pace
+        )
+        return replace(self, scale=log_scale.exp(), debt=debt, pace=pace)
 
 
 def _gain(count: Tensor) -> Tensor:

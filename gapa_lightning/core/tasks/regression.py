@@ -78,19 +78,23 @@ class Regression(Task, name="regression"):
             slopes, bias = given
             factor = variance_of(slopes)
             slopes, variance, added = slopes * factor.rsqrt()[..., None], variance * factor, added * factor
+        caution: Tensor | float = 1
         if fitted.drift is not None:
-            growth = fitted.drift.scale.square().to(variance.dtype)
+            growth, caution = fitted.drift.scale.square().to(variance), fitted.drift.caution.to(variance)
             variance, added = variance * growth, added * growth
+        usual = variance
         covariance, factors, moved = fitted.covariance, batch.factors, None
         if covariance is not None and factors is not None and covariance.edge is not None:
-            widened = variance * covariance.widening(factors).view([-1, *[1] * (mean.ndim - 1)][: mean.ndim])
-            variance, added = widened, added + (widened - variance)
+            variance = variance * covariance.widening(factors).view([-1, *[1] * (mean.ndim - 1)][: mean.ndim])
         if floor is not None:
-            variance, added = variance + floor, added + floor
+            variance = variance + floor
+        if variance is not usual:
+            beyond = (variance - usual) * caution
+            variance, added = usual + beyond, added + beyond
         if covariance is not None and factors is not None:
             shared |= {"_covariance": covariance, "_factors": factors}
             if batch.common is not None:
-                shared["_common"] = batch.common / variance
+                shared["_common"] = batch.common * caution / variance
             if covariance.updates is not None:
                 left, moved = (part.view(mean.shape).to(variance) for part in covariance.learnt(factors))
                 variance, added, moved = variance * left, added * left, moved * variance.sqrt()
