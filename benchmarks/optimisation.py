@@ -2,8 +2,8 @@
 
 python -m benchmarks.optimisation [--picture docs/optimisation.png]
 
-On Hartmann-6 the points come from `optimize_acqf`. On Concrete they are rows of the table, and the
-strongest mix is sought.
+On Hartmann-6 the points come from `optimize_acqf`. On Concrete they are chosen among 300 untried rows
+of the table, and the strongest mix is sought.
 """
 
 import warnings
@@ -21,7 +21,7 @@ from gpytorch.mlls import ExactMarginalLogLikelihood
 
 from benchmarks.six_tables import fitted, parser, report, table, train
 
-FIRST, ROUND, ROUNDS, HELD_OUT, STEPS = 30, 10, 7, 10, 250
+FIRST, ROUND, ROUNDS, HELD_OUT, STEPS, CHOICES = 30, 10, 7, 10, 200, 300
 
 
 def network_model(x, y, seed):
@@ -63,7 +63,8 @@ def search(name, seed, surrogate):
                 acquisition, bounds, ROUND, 2, 64, options, retry_on_optimization_warning=False
             )
         else:
-            new = optimize_acqf_discrete(acquisition, ROUND, pool[torch.cdist(pool, x).amin(1) > 1e-6])
+            untried = pool[torch.cdist(pool, x).amin(1) > 1e-4]
+            new = optimize_acqf_discrete(acquisition, ROUND, untried[torch.randperm(len(untried))[:CHOICES]])
         x = torch.cat([x, new[0]])
     return best - objective(x)[:, 0].cummax(0).values
 

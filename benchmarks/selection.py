@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from benchmarks.six_tables import fitted, parser, report, table, train, trained
 from gapa_lightning.datamodules import MNISTDataModule
 
-ROUND, ROUNDS, VALIDATION, POOL, TEST, STEPS = 128, 3, 200, 10_000, 6000, 500
-RANDOM_SIZES = (128, 256, 512, 1024, 1536)
+ROUND, ROUNDS, VALIDATION, POOL, TEST, STEPS = 128, 3, 200, 5000, 6000, 400
+RANDOM_SIZES = (128, 512, 1024)
 
 
 def by_gapa(model, labelled, validation, pool, count):
@@ -67,7 +67,7 @@ def tables(args):
     for name in args.tables:
         runs = [curves(name, seed, {"select": by_gapa, "LCMD": by_lcmd}) for seed in args.seeds]
         found[name] = mean = {label: np.mean([run[label] for run in runs], 0) for label in runs[0]}
-        rows[name, 0] = {"random": mean["random"][2], "LCMD": mean["LCMD"][-1], "select": mean["select"][-1]}
+        rows[name, 0] = {"random": mean["random"][1], "LCMD": mean["LCMD"][-1], "select": mean["select"][-1]}
         falling = np.log(np.minimum.accumulate(mean["random"]))
         matched = np.interp(-np.log(mean["select"][-1]), -falling, np.log(RANDOM_SIZES))
         rows[name, 0]["random labels to match"] = np.exp(matched)
@@ -88,7 +88,7 @@ def digits(seed, strategies):
     """Test accuracy in percent at 1,000 labels: 200 at random, then four rounds of 200."""
     data = MNISTDataModule()
     data.setup()
-    order = torch.randperm(55_000, generator=torch.Generator().manual_seed(seed))[: 2 * POOL]
+    order = torch.randperm(55_000, generator=torch.Generator().manual_seed(seed))[:10_000]
     rows = {"train": order, "val": slice(VALIDATION), "test": slice(None)}
     pool, validation, test = (
         (data.splits[k][0][r].flatten(1), data.splits[k][1][r]) for k, r in rows.items()

@@ -10,7 +10,7 @@ from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.fitting import predicted_rows
 from gapa_lightning.core.layout import OutputLayout
 from gapa_lightning.core.measured import ValidationRows
-from gapa_lightning.core.prediction import AnyPrediction, ClassPrediction
+from gapa_lightning.core.prediction import ClassPrediction
 
 
 def updated(calibration: Calibration, layout: OutputLayout, rows: ValidationRows) -> Calibration:
@@ -35,18 +35,10 @@ def updated(calibration: Calibration, layout: OutputLayout, rows: ValidationRows
     return replace(calibration, covariance=conditioned.to(calibration.constant.device))
 
 
-def worth_of_labels(
-    covariance: Covariance, factors: Tensor, prediction: AnyPrediction | None
-) -> tuple[Tensor, Tensor]:
-    """What `Pool.add` takes. The output with the largest shared error stands for all."""
-    channel = int(covariance.scale.argmax())
-    loadings, alike = covariance.loadings(factors)[:, channel], torch.ones_like(factors[:, 0])
-    if prediction is None:
-        return loadings, alike
-    if isinstance(prediction, ClassPrediction):
-        return loadings * _doubt(prediction, len(factors)).sqrt()[:, None], alike
-    variance = prediction.variance.reshape(len(factors), -1)[:, channel]
-    return loadings, variance / (1 + loadings.square().sum(1))
+def label_loadings(covariance: Covariance, factors: Tensor, classes: ClassPrediction | None) -> Tensor:
+    """`(rows, rank)`: what each row's label would tell. The output with most shared error stands for all."""
+    loadings = covariance.loadings(factors)[:, int(covariance.scale.argmax()), : factors.shape[1]]
+    return loadings if classes is None else loadings * _doubt(classes, len(factors)).sqrt()[:, None]
 
 
 def _doubt(prediction: ClassPrediction, rows: int) -> Tensor:

@@ -11,28 +11,32 @@ from gapa_lightning.errors import GAPAError
 CANDIDATES, CANDIDATES_PER_ROW = 2**15, 4
 # A row's shared variance counts as at most this many times its noise, or one wild row would drown all others.
 MOST_VARIANCE = 100.0
+# Training again learns more from a label than the linearised network would. So the choice takes the pool's
+# mean shared variance to be this many times a label's noise. Most of a classifier's rows have hardly any.
+SIGNAL, CLASS_SIGNAL = 10.0, 1.0
 
 
 class Pool:
     """All that a choice needs to know of the rows, in memory that does not grow with them."""
 
-    def __init__(self, count: int) -> None:
+    def __init__(self, count: int, has_classes: bool) -> None:
+        self.signal = CLASS_SIGNAL if has_classes else SIGNAL
         self.count, self.size, self.rows = count, max(CANDIDATES, CANDIDATES_PER_ROW * count), 0
-        # `Σ weight · loadings loadingsᵀ`: the pool's variance is its inner product with the weights'.
+        # `Σ loadings loadingsᵀ`: the pool's variance is its inner product with the weights'.
         self.moment: Tensor | float = 0.0
         self._parts: list[tuple[Tensor, Tensor, Tensor]] = []
         self._held = 0
 
-    def add(self, loadings: Tensor, weights: Tensor) -> None:
-        """The next rows: `(rows, rank)` in units of a label's noise, and what each one's variance counts."""
-        loadings, weights = loadings.cpu().double(), weights.cpu().double()
-        if (broken := ~(loadings.sum(1) + weights).isfinite()).any():
+    def add(self, loadings: Tensor) -> None:
+        """The next rows: `(rows, rank)` in units of a label's noise."""
+        loadings = loadings.cpu().double()
+        if (broken := ~loadings.sum(1).isfinite()).any():
             raise GAPAError(
                 f"The model gives NaN or infinity for row {self.rows + int(broken.nonzero()[0])} of the "
                 "pool. Correct that row, or leave it out."
             )
         loadings = loadings * (MOST_VARIANCE / loadings.square().sum(1, True)).clamp_max(1).sqrt()
-        self.moment = self.moment + (loadings.T * weights) @ loadings
+        self.moment = self.moment + loadings.T @ loadings
         positions = torch.arange(self.rows, self.rows + len(loadings))
         # A sample in which a row's chance is in proportion to its variance keeps rare, informative ones.
         uniform = (scramble(positions) % 2**32 + 0.5).double() / 2**32
@@ -55,7 +59,9 @@ class Pool:
             )
         self._trim()
         _, positions, loadings = self._parts[0]
-        return positions[greedy(loadings, torch.as_tensor(self.moment), self.count, progress)]
+        moment = torch.as_tensor(self.moment)
+        gain = (self.signal * self.rows / moment.trace()).sqrt().nan_to_num(1, 1)
+        return positions[greedy(loadings * gain, moment, self.count, progress)]
 
 
 def greedy(loadings: Tensor, moment: Tensor, count: int, progress: bool = False) -> Tensor:

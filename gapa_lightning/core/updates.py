@@ -7,7 +7,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from gapa_lightning.errors import GAPAError
+from gapa_lightning.compat.lightning import rank_zero_info
 from gapa_lightning.storage.records import Record
 
 # No vector in a file stands for fewer rows than this.
@@ -80,9 +80,10 @@ class Updates(Record, schema="updates"):
         return changed
 
     def state(self) -> dict[str, Any]:
-        if self.rows < LEAST_ROWS:
-            raise GAPAError(
-                f"The updates hold {self.rows} rows in all, which a file would give away. Update with at "
-                f"least {LEAST_ROWS} before you save."
-            )
-        return super().state()
+        if not 0 < self.rows < LEAST_ROWS:
+            return super().state()
+        rank_zero_info(
+            f"GAPA: the file leaves out where the updates' {self.rows} rows lie, which would give them away. "
+            f"From {LEAST_ROWS} rows on, it keeps that."
+        )
+        return Updates.none(*self.mean.shape).state()

@@ -22,7 +22,7 @@ from gapa_lightning.core.bounds import extent_of
 from gapa_lightning.core.covariance import Covariance, no_covariance_error
 from gapa_lightning.core.fitted import Calibration
 from gapa_lightning.core.fitting import fit_calibration, predicted_rows
-from gapa_lightning.core.labelling import updated, worth_of_labels
+from gapa_lightning.core.labelling import label_loadings, updated
 from gapa_lightning.core.missing import plain_missing
 from gapa_lightning.core.noise import LAWS
 from gapa_lightning.core.noise.law import GAUSSIAN
@@ -291,7 +291,8 @@ class Calibrated(ABC):
         with torch.inference_mode(False):
             method, calibration = self._method(), self._request().earlier
             covariance = (calibration and calibration.covariance) or Covariance.plain()
-            covariance, rows, progress = covariance.whole(), Pool(int(count)), sys.stderr.isatty()
+            covariance, has_classes = covariance.whole(), method.layout.task.has_classes
+            rows, progress = Pool(int(count), has_classes), sys.stderr.isatty()
             method.all_factors = True
             calls = _in_parts(pool, method.device) if hasattr(pool, "shape") else self._calls(pool)
             for inputs in tqdm(calls, "GAPA: reading the pool", leave=False, disable=not progress):
@@ -300,8 +301,12 @@ class Calibrated(ABC):
                     measured = method.measure(inputs)
                     if (factors := measured.measurement.factors) is None:
                         raise no_covariance_error("select")
-                    prediction = calibration and method.predicted(calibration, measured, inputs)
-                    rows.add(*worth_of_labels(covariance, factors, prediction))
+                    classes = (
+                        calibration and method.predicted(calibration, measured, inputs)
+                        if has_classes
+                        else None
+                    )
+                    rows.add(label_loadings(covariance, factors, classes))
             return rows.chosen(progress)
 
     def save(self, path: StrPath) -> None:

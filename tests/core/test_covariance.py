@@ -157,8 +157,10 @@ def test_an_update_moves_the_bias_near_its_rows_and_lowers_the_shared_variance()
 def test_a_file_holds_one_direction_for_each_ten_rows_of_an_update():
     gapa = fitted()
     few = gapa.update([rows(gapa.model, 9)])
-    with pytest.raises(GAPAError, match="at least 10 before you save"):
-        few.save("few.pt")
+    few.save("few.pt")
+    loaded = gl.load("few.pt", gapa.model)
+    assert not loaded._fitted.calibration.covariance.updates.mean.any()
+    assert loaded(torch.randn(2, 3)).total().std.isfinite().all()
     few.update([rows(gapa.model, 26)]).save("more.pt")
     updates = torch.load("more.pt")["calibration"]["head"]["covariance"]["updates"]
     assert updates.keys() == {"mean", "directions", "strengths", "rows"}
