@@ -30,7 +30,7 @@ def test_the_way_from_a_dataframe_to_monthly_updates_runs_and_keeps_its_coverage
         exec(example, names)
     orders, coverage = names["orders"], list(names["coverage"].values())
     assert names["quotes"].index.equals(orders.index) and names["to_label"].index.nunique() == 20
-    assert coverage[1] < 0.8 < min(coverage[2:])
+    assert coverage[1] < 0.8 < min(coverage[2:]) and 0.85 < sum(coverage) / len(coverage) < 0.95
     stale = names["gl"].load(names["checkpoint"]).predict(orders).to_frame()
     errors = [(orders["price"] - quotes["expected"]).abs().mean() for quotes in (names["quotes"], stale)]
     assert errors[0] < errors[1] / 2

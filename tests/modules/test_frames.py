@@ -124,7 +124,7 @@ def test_what_is_absent_is_named(network):
             attempt()
 
 
-@pytest.mark.parametrize("run", ["callback", "NNGPModule"], indirect=True)
+@pytest.mark.parametrize("run", ["callback", "NNGPModule", "LaplaceModule"], indirect=True)
 def test_frames_choose_and_update_as_their_tensors_do_and_no_row_counts_twice(run):
     gapa, (x, y) = gl.load(run[0]), tensors(loader(run[0], LATER))
     assert torch.equal(gapa.select(LATER.drop(columns="price"), 5), gapa.select(x, 5))

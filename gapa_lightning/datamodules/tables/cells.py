@@ -39,12 +39,12 @@ def _in_seconds(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    if pa.types.is_timestamp(cells.type) or pa.types.is_time(cells.type):
-        return pc.replace_substring_regex(cells.cast(pa.string()), r"\.0+($|[-+Z])", r"\1")
     try:
+        if pa.types.is_timestamp(cells.type) or pa.types.is_time(cells.type):
+            return pc.replace_substring_regex(cells.cast(pa.string()), r"\.0+($|[-+Z])", r"\1")
         return _in_seconds(cells).cast(pa.string())
     except pa.ArrowException:
-        # Lists, structs and raw bytes.
+        # Lists, structs, raw bytes and, in older versions of Arrow, a zone such as +05:30.
         return pa.chunked_array([[None if c is None else str(c) for c in cells.to_pylist()]], pa.string())
 
 
