@@ -59,6 +59,7 @@ def test_the_callback_on_two_ranks_gives_the_calibration_metrics_and_file_of_one
     assert all(int(Path(f"rows{rank}").read_text()) < 0.7 * 1504 for rank in range(2))
     alone = gl.fit(module, *data)
     assert_same_prediction(callback.gapa(X), alone(X), rtol=1e-4)
+    assert_same_prediction(callback.gapa(X).total(), alone(X).total(), rtol=1e-3)
     assert torch.allclose(callback.gapa(X).novelty, alone(X).novelty, atol=0.01)
     # Rank 0 has a batch more than rank 1 has real rows for.
     x, y = noisy(module, 129)
