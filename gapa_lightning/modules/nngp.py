@@ -22,6 +22,7 @@ from gapa_lightning.methods.nngp.model import NNGP
 from gapa_lightning.methods.nngp.relevance import describe
 from gapa_lightning.methods.nngp.sources import read_pair
 from gapa_lightning.methods.nngp.streams import Stream
+from gapa_lightning.methods.pipeline import read_calls
 from gapa_lightning.methods.tables import is_table
 from gapa_lightning.modules.predictor import PredictorModule
 from gapa_lightning.modules.stored_table import missing_for
@@ -159,10 +160,25 @@ class NNGPModule(PredictorModule):
         self, loader: Any, *, class_offsets: bool | None = None, missing: list[float] | None = None
     ) -> Self:
         """As `NNGP.recalibrate`, for a loader or a pair `(x, y)`. It returns a new module."""
-        # The GP knows nothing of the hooks by which this module or its DataModule changes batches.
-        code = UserCode(datamodule=getattr(trainer_of(self), "datamodule", None))
-        pair = loader if is_table(loader) else read_pair(loader, BoundCall(self, code=code))
-        return super().recalibrate(pair, class_offsets=class_offsets, missing=missing)
+        return super().recalibrate(self._labelled(loader), class_offsets=class_offsets, missing=missing)
+
+    def update(self, loader: Any, *, missing: list[float] | None = None) -> Self:
+        """As `NNGP.update`, for a loader or a pair `(x, y)`. It returns a new module."""
+        return super().update(self._labelled(loader), missing=missing)
+
+    def select(self, pool: Any, count: int) -> Tensor:
+        """As `NNGP.select`: the positions of the `count` rows to label next, in a tensor or a loader."""
+        if not is_table(pool) and not hasattr(pool, "shape"):
+            pool = (inputs.tensors()[0] for inputs in read_calls(self._with_hooks, "regression", pool))
+        return super().select(pool, count)
+
+    def _labelled(self, loader: Any) -> Any:
+        return loader if is_table(loader) else read_pair(loader, self._with_hooks)
+
+    @property
+    def _with_hooks(self) -> BoundCall:
+        """The GP knows nothing of the hooks by which this module or its DataModule changes batches."""
+        return BoundCall(self, code=UserCode(datamodule=getattr(trainer_of(self), "datamodule", None)))
 
     def setup(self, stage: str) -> None:
         check_strategy(self.trainer)

@@ -43,6 +43,13 @@ def test_a_convolutional_gp(name):
     assert gp.kernel.options()["kernel_size"] == [2, 2]
 
 
+def test_a_gp_with_inducing_points_and_the_factors_that_its_updates_refer_to():
+    p = gl.NNGP.load(FORMATS / "nngp_inducing_v3.pt")(X)
+    expected = json.loads((FORMATS / "nngp_inducing.json").read_text())
+    actual = torch.cat([p.mean, p.variance, p._factors[:, 160:176].flatten()])
+    assert actual.tolist() == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
 def test_a_newer_version_and_another_kind_of_file_are_refused():
     content = torch.load(FORMATS / "nngp_v1.pt", weights_only=True)
     content["gapa_lightning"]["version"] += 99

@@ -43,6 +43,19 @@ class Halving(gl.NNGPModule):
         return batch[0], batch[1] / 2
 
 
+class Shifting(gl.NNGPModule):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch[0] + 2, batch[1] / 2
+
+
+def test_a_modules_hooks_also_reach_the_rows_of_an_update_and_of_a_pool():
+    module, (x, y) = Shifting(depth=1, weight_variance=1.0, noise="gaussian"), curve(50)
+    trainer().fit(module, loader(*curve(60)), loader(*curve(40)))
+    expected = module.nngp.update((x + 2, y / 2))(x)
+    torch.testing.assert_close(module.update(loader(x, y))(x).bias, expected.bias)
+    assert module.select(loader(x, y), 5).equal(module.nngp.select(x + 2, 5))
+
+
 def test_a_module_reads_new_rows_as_its_fit_did_and_refuses_another_gps_file():
     module, (x, y) = Halving(depth=1, weight_variance=1.0, noise="gaussian"), curve(100, 0.6)
     trainer().fit(module, loader(*curve(60)), loader(*curve(40)))
