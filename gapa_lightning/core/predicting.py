@@ -49,17 +49,19 @@ def predict(
             floor = (highest_floor if blind is None else highest_floor + blind.view_as(raw)) * unfamiliar
     elif features is not None:
         features = features.view(-1, *[1] * (mean.ndim - 1), features.shape[-1])
-    common = None
+    common = backtested = None
     if calibration.widening is not None and inputs is not None:
-        before = raw.new_zeros(()) if floor is None else floor
-        floor = calibration.widening.floor(inputs.tensors()[0], mean, before)
+        x, before = inputs.tensors()[0], raw.new_zeros(()) if floor is None else floor
+        if (backtested := calibration.widening.backtested(x)) is not None:
+            before = before * ~backtested.view([-1, *[1] * (mean.ndim - 1)][: mean.ndim])
+        floor = calibration.widening.floor(x, mean, before)
         common = floor - before
     if position is None and noise is not None and noise.steps:
         position = _steps(noise, layout, mean, first)
     total = layout.task.pooled(added, layout.class_axis) + constant
     seen = Conditions(mean, raw, total, distance, unfamiliar, features, position)
     batch = OutputBatch(
-        seen, added, floor, layout.positional, layout.class_axis, layout.link, factors, common
+        seen, added, floor, layout.positional, layout.class_axis, layout.link, factors, common, backtested
     )
     return layout.task.predict(calibration, batch, **shared)
 

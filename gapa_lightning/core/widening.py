@@ -11,6 +11,8 @@ from gapa_lightning.storage.records import Record
 
 # Labels for so many later rows make up half of the time that has passed.
 HALF_ROWS = 10
+# An input is within its range up to this share of it.
+MARGIN = 0.05
 
 
 class Widening(Record, schema="widening"):
@@ -22,6 +24,7 @@ class Widening(Record, schema="widening"):
         backtest: For each stretch of the backtest: its furthest horizon, its number of predictions, how many
             times larger its errors were than before the cut and, for a regression, the share that a 90%
             interval from before the cut held.
+        limits: `(2, inputs)`, the lowest and highest inputs. None once later rows have been labelled.
         entity_inputs: A row in which all of these inputs are 0 gains `new_entity`, `(targets,)`.
     """
 
@@ -30,6 +33,7 @@ class Widening(Record, schema="widening"):
     span: float = 1.0
     growth: Tensor | None = None
     backtest: list[list[float]] = field(default_factory=list)
+    limits: Tensor | None = None
     entity_inputs: Tensor | None = None
     new_entity: Tensor | None = None
 
@@ -50,6 +54,18 @@ class Widening(Record, schema="widening"):
         """`(batch,)`: how long after `last` each row is."""
         return (x[:, self.time_input].double() - self.last).clamp_min(0)
 
+    def backtested(self, x: Tensor) -> Tensor | None:
+        """`(batch,)`: the later rows whose other inputs have left their range no further than the time has.
+
+        They are unfamiliar only as the backtest's rows were, so it replaces the guess that their distance gives.
+        """
+        if self.limits is None:
+            return None
+        (low, high), horizon = self.limits, self.ahead(x) / self.span
+        margin = (horizon[:, None] + MARGIN) * (high - low)
+        backtested = (horizon > 0) & ((x >= low - margin) & (x <= high + margin)).all(1)
+        return backtested if self.new_entity is None else backtested & ~self.is_new(x)
+
     def is_new(self, x: Tensor) -> Tensor:
         return x[:, self.entity_inputs].sum(1) == 0
 
@@ -57,4 +73,5 @@ class Widening(Record, schema="widening"):
         """Once the calibration has learnt from these rows' labels, and so knows the errors of their time."""
         if self.growth is None or not len(ahead := self.ahead(x)[self.ahead(x) > 0]):
             return self
-        return replace(self, last=self.last + float(ahead.median()) * len(ahead) / (len(ahead) + HALF_ROWS))
+        passed = float(ahead.median()) * len(ahead) / (len(ahead) + HALF_ROWS)
+        return replace(self, last=self.last + passed, limits=None)

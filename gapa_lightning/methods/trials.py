@@ -48,7 +48,9 @@ class OutOfFold:
         batch = Rows(Inputs((x,)), y, place=torch.arange(len(x)))
         rows = read_validation(method, [batch], Ranks(), request).rows
         if val.weight is not None:
-            return None
+            if (val.weight != val.weight[0]).any():
+                return None
+            rows = replace(rows, weight=val.weight[:1].expand(len(rows.place)))
         errors = rows.target - self.output[rows.place]
         of_members = (val.target[:, None] - self.members[val.place]).abs().mean(1)
         usual, error = of_members.nanmean(0), of_members.nan_to_num(0).std(0) / math.sqrt(len(of_members))

@@ -160,7 +160,8 @@ def _backtest(
         figures = [[e.size() / size, float((e.values <= size).double().mean())] for e, size in pairs]
         means = torch.tensor(figures).mean(0)[: 1 + y.is_floating_point()].tolist()
         backtest.append([float(ahead[within].max()), float(within.sum()), *means])
-    return replace(widening, span=span, growth=CAUTION * torch.stack(growth, 1), backtest=backtest)
+    widening = replace(widening, span=span, backtest=backtest, limits=torch.stack(x.aminmax(dim=0)))
+    return replace(widening, growth=CAUTION * torch.stack(growth, 1))
 
 
 def _new_entities(widening: Widening, learner: Learner, x: Tensor, y: Tensor, held: Tensor) -> Widening:

@@ -45,7 +45,7 @@ SCHEMAS = {
     "bounds": Schema("low high inferred", added=_absent("floor ceiling") | {"whole": False}),
     "missing": Schema("given low high"),
     "copula": Schema("shape loadings largest conformal"),
-    "widening": Schema("time_input last span growth backtest entity_inputs new_entity"),
+    "widening": Schema("time_input last span growth backtest limits entity_inputs new_entity"),
     "covariance": Schema("scale constant centre pattern entity_share edge updates"),
     "updates": Schema("mean directions strengths rows"),
     "class scores": Schema("scores counts"),

@@ -73,9 +73,10 @@ def test_error_bars_widen_after_the_last_time_until_labels_arrive(kind):
     calibrated, encoded, report = fit(kind, drifting(0, 50), time="week")
     (now, _), (x, y) = encoded(drifting(0, 50, seed=1)), encoded(drifting(50, 70, seed=1))
     torch.testing.assert_close(calibrated(now).std, unwidened(calibrated)(now).std)
-    assert Coverage()(unwidened(calibrated)(x), y) < 0.7 and Coverage()(calibrated(x), y) > 0.85
-    gained = (calibrated(x).variance - unwidened(calibrated)(x).variance).view(4, -1).mean(1)
-    assert (gained.diff() > 0).all()
+    assert Coverage()(calibrated(x).baseline, y) < 0.7 and Coverage()(calibrated(x), y) > 0.85
+    assert (calibrated(x).variance.view(4, -1).mean(1).diff() > 0).all()
+    far = x.index_fill(1, torch.tensor(1), 40)
+    assert (calibrated(far).std >= 0.999 * unwidened(calibrated)(far).std).all()
     calibrated.save("bars.pt")
     torch.testing.assert_close(calibrated._opened("bars.pt")(x).std, calibrated(x).std)
     repaired = calibrated.recalibrate([(x[150:], y[150:])])
@@ -103,14 +104,17 @@ def test_known_and_new_entities_each_get_error_bars_that_hold(kind):
 
 def test_members_leave_out_whole_entities_and_their_errors_join_the_calibration(monkeypatch):
     seen, measured = [], trials.OutOfFold.measured
-    monkeypatch.setattr(
-        trials.OutOfFold, "measured", lambda *given: seen.append(given[0]) or measured(*given)
-    )
+
+    def watched(rows, *given):
+        seen.extend([rows, measured(rows, *given)])
+        return seen[-1]
+
+    monkeypatch.setattr(trials.OutOfFold, "measured", watched)
     table = stores(0, 100, 4)
     calibrated, _, _ = fit("network", table)
-    (rows,), model = seen, calibrated.model
+    (rows, joining), model = seen, calibrated.model
     trained, scored = model._folds.masks(rows.x, rows.y)
-    assert len(rows.x) == 240 and torch.equal(trained, ~scored)
+    assert len(rows.x) == len(joining.place) == 240 and torch.equal(trained, ~scored)
     assert all(len(scored[rows.groups == group].unique(dim=0)) == 1 for group in rows.groups.unique())
     torch.testing.assert_close(rows.output, model._member_outputs(model.network, rows.x)[scored])
     # Whole stores are reserved: 5 of the 20 that validate.
