@@ -57,7 +57,7 @@ class Widening(Record, schema="widening"):
     def backtested(self, x: Tensor) -> Tensor | None:
         """`(batch,)`: the later rows whose other inputs have left their range no further than the time has.
 
-        They are unfamiliar only as the backtest's rows were, so it replaces the guess that their distance gives.
+        They are unfamiliar only as the backtest's rows were, so it replaces the guess from their distance.
         """
         if self.limits is None:
             return None
