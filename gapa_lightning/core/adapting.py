@@ -139,9 +139,9 @@ def _with_drift(
     drift = (calibration.drift or Drift.none(layout.channels))._map(torch.flatten)
     before, worth = seen(drift), count * _breadth(calibration, rows)
     drift = drift.moved(target - before.mean - before.bias, before.std, worth)
-    usual, full = (seen(replace(drift, caution=0 * drift.caution + share)) for share in (0, 1))
-    drift = drift.cautious(target - usual.mean - usual.bias, usual.variance, full.variance, worth)
-    drift = drift.resized(_scores(seen(drift), target), worth)
+    now, usual, full = (seen(drift.estimated(need)) for need in (None, 0, 1))
+    need, weight = drift.needed(_scores(now, target), now.variance, usual.variance, full.variance)
+    drift = drift.resized(_scores(seen(drift.estimated(need)), target), worth, need, weight)
     return using(drift.settled(missed, count))
 
 

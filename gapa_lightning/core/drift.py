@@ -29,8 +29,8 @@ class Drift(Record, schema="drift"):
     """The law's centre moves by `shift`, and its size is multiplied by `scale`. All have the channels' shape.
 
     Attributes:
-        caution: The share that is still needed of what a row beyond the data gains in variance.
-        centre, size: The running estimates behind `shift` and `scale`.
+        caution: The factor on what a row beyond the data gains in variance, in place of `scale`'s square.
+        centre, size, need: The running estimates behind those three.
         noise: Their variance, as a multiple of one row's.
         debt: How many more rows the intervals of `LEVEL` have missed than they should have.
         pace: As in `debt_pace`.
@@ -41,14 +41,15 @@ class Drift(Record, schema="drift"):
     caution: Tensor
     centre: Tensor
     size: Tensor
+    need: Tensor
     noise: Tensor
     debt: Tensor
     pace: float
 
     @classmethod
     def none(cls, channels: int) -> "Drift":
-        zeros = torch.zeros(channels, dtype=torch.float64)
-        return cls(zeros, zeros + 1, zeros + 1, zeros, zeros + 1, zeros, zeros, 0.0)
+        zeros, ones = (torch.full((channels,), value, dtype=torch.float64) for value in (0, 1))
+        return cls(zeros, ones, ones, zeros, ones, ones, zeros, zeros, 0.0)
 
     def moved(self, residuals: Tensor, std: Tensor, count: Tensor) -> "Drift":
         """After residuals `(rows, channels)` from the expected targets. They are worth `count` examples."""
@@ -65,31 +66,41 @@ class Drift(Record, schema="drift"):
         shift = _clear_part(centre, noise / precision).where(count > 0, self.shift)
         return replace(self, shift=shift, centre=centre, noise=noise)
 
-    def cautious(self, residuals: Tensor, usual: Tensor, full: Tensor, count: Tensor) -> "Drift":
-        """After rows whose variance is `usual` with no caution, and `full` with all of it."""
-        share = (1 - usual / full).clamp_min(0).where(~residuals.isnan(), math.nan)
-        excess = (residuals.square() / full).clamp_max(WILD**2) - usual / full
-        weight = share.square().nanmean(0).nan_to_num(0)
-        needed = ((share * excess).nanmean(0) / weight).nan_to_num(0, 0, 0)
-        return replace(self, caution=self.caution.lerp(needed, _gain(count * weight)).clamp(LEAST_CAUTION, 1))
+    def estimated(self, need: Tensor | float | None = None) -> "Drift":
+        """As the estimates alone would have it, or with this `need`."""
+        return replace(self, scale=self.size, caution=self.need if need is None else 0 * self.need + need)
 
-    def resized(self, scores: Tensor, count: Tensor) -> "Drift":
-        """After the rows' normal scores under this drift."""
-        sizes = scores.abs()
-        most = WILD * sizes.nanmedian(0).values.clamp_min(1).where(count >= LEAST_ROWS, 1)
-        found = self.scale * sizes.minimum(most).nanmean(0) / math.sqrt(2 / math.pi)
-        size = self.size.lerp(found.where(count > 0, self.size), _gain(count)).clamp_min(1e-3)
-        return replace(self, size=size)
+    def needed(self, scores: Tensor, variance: Tensor, usual: Tensor, full: Tensor) -> tuple[Tensor, Tensor]:
+        """The `need` that suits rows with these normal scores, and how much a row says of it, from 0 to 1.
+
+        Their `variance` is `usual` with no caution, and `full` with all of it.
+        """
+        share = (1 - usual / full).clamp_min(0).where(~scores.isnan(), math.nan)
+        weight = share.square().nanmean(0)
+        factor = (share.square() * _sizes(scores)).nanmean(0) / weight
+        need = (share * (factor.square() * variance - usual) / full).nanmean(0) / weight
+        return need.where(weight > 0, self.need).clamp(LEAST_CAUTION, 1), weight.nan_to_num(0)
+
+    def resized(self, scores: Tensor, count: Tensor, need: Tensor, weight: Tensor) -> "Drift":
+        """After rows that have these scores at the `need` that suits them: the size explains what is left."""
+        size = self.size.lerp(self.size * _sizes(scores).nanmean(0).nan_to_num(1), _gain(count))
+        return replace(self, size=size.clamp_min(1e-3), need=self.need.lerp(need, _gain(count * weight)))
 
     def settled(self, missed: Tensor, count: Tensor) -> "Drift":
         """With its new scale, once the earlier intervals have missed this share of `count` examples."""
         pace = debt_pace(self.pace, float(count.max()))
         debt = self.debt + (count * (missed - (1 - LEVEL))).nan_to_num(0)
         debt = debt.clamp_min(pace * math.log(LEAST_FACTOR) / WIDTH_PER_COVERAGE)
-        log_scale = (
-            _clear_part(self.size.log(), self.noise * (math.pi / 2 - 1)) + WIDTH_PER_COVERAGE * debt / pace
-        )
-        return replace(self, scale=log_scale.exp(), debt=debt, pace=pace)
+        factor = (WIDTH_PER_COVERAGE * debt / pace).exp()
+        scale = factor * _clear_part(self.size.log(), self.noise * (math.pi / 2 - 1)).exp()
+        return replace(self, scale=scale, caution=self.need * factor.square(), debt=debt, pace=pace)
+
+
+def _sizes(scores: Tensor) -> Tensor:
+    """Of normal scores, with a mean of 1 where the law is right."""
+    sizes = scores.abs()
+    usual = sizes.nanmedian(0).values.clamp_min(1).where((~sizes.isnan()).sum(0) >= LEAST_ROWS, 1)
+    return sizes.minimum(WILD * usual) / math.sqrt(2 / math.pi)
 
 
 def _gain(count: Tensor) -> Tensor:

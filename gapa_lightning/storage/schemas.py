@@ -36,7 +36,7 @@ SCHEMAS = {
     "conformal": Schema("scores fewest", added={"debts": None, "pace": 0.0}),
     "acceptance": Schema("cuts planned rows wrong"),
     "alarm": Schema("waiting edges counts wealth tested"),
-    "drift": Schema("shift scale caution centre size noise debt pace"),
+    "drift": Schema("shift scale caution centre size need noise debt pace"),
     "gaussian": Schema(),
     "gaussian mixture": Schema("weights means scales"),
     "learned noise": Schema("ranks log_slopes trend bias step_sizes network"),

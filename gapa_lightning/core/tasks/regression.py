@@ -78,11 +78,7 @@ class Regression(Task, name="regression"):
             slopes, bias = given
             factor = variance_of(slopes)
             slopes, variance, added = slopes * factor.rsqrt()[..., None], variance * factor, added * factor
-        caution: Tensor | float = 1
-        if fitted.drift is not None:
-            growth, caution = fitted.drift.scale.square().to(variance), fitted.drift.caution.to(variance)
-            variance, added = variance * growth, added * growth
-        usual = variance
+        usual, common = variance, batch.common
         covariance, factors, moved = fitted.covariance, batch.factors, None
         if covariance is not None and factors is not None and covariance.edge is not None:
             factor = covariance.widening(factors)
@@ -90,13 +86,16 @@ class Regression(Task, name="regression"):
             variance = variance * factor.view([-1, *[1] * (mean.ndim - 1)][: mean.ndim])
         if floor is not None:
             variance = variance + floor
-        if variance is not usual:
-            beyond = (variance - usual) * caution
-            variance, added = usual + beyond, added + beyond
+        beyond = None if variance is usual else variance - usual
+        if fitted.drift is not None:
+            growth, caution = fitted.drift.scale.square().to(variance), fitted.drift.caution.to(variance)
+            beyond, common = (None if part is None else part * caution for part in (beyond, common))
+            variance, added = usual * growth + (0 if beyond is None else beyond), added * growth
+        added = added if beyond is None else added + beyond
         if covariance is not None and factors is not None:
             shared |= {"_covariance": covariance, "_factors": factors}
-            if batch.common is not None:
-                shared["_common"] = batch.common * caution / variance
+            if common is not None:
+                shared["_common"] = common / variance
             if covariance.updates is not None:
                 left, moved = (part.view(mean.shape).to(variance) for part in covariance.learnt(factors))
                 variance, added, moved = variance * left, added * left, moved * variance.sqrt()
