@@ -231,3 +231,12 @@ def test_a_training_loader_needs_no_targets():
         for columns in ((x[:200], y[:200]), (x[:200],))
     )
     torch.testing.assert_close(bare(x).epistemic, labelled(x).epistemic)
+
+
+def test_a_mask_of_zeros_is_not_taken_for_targets_on_a_floor():
+    module = Stepping(lambda o, y: (o - y).abs().masked_fill(torch.zeros_like(y, dtype=torch.bool), 0).mean())
+    module.net.append(nn.ReLU())
+    module.net[-2].bias.data += 9
+    x = torch.randn(600, 3)
+    prediction = fitted(module, x, module(x).detach() + 0.1 * torch.randn(600, 1), noise="gaussian")(x)
+    assert prediction.std.mean() == pytest.approx(0.1, rel=0.2)

@@ -234,7 +234,8 @@ class _Trial:
                 continue
             call = replace(choice.call, link=link)
             call = replace(call, module=option.module, inputs_from="call") if link.operands else call
-            with suppress(Doubt, RuntimeError, LookupError):
+            # The call's arguments may have been a guess.
+            with suppress(Exception):
                 found[option.places] = self._read(Reading(call, choice.output, "regression"), recordings)
         if len(found) > 1:
             raise SeveralOutputs([list(places[0]) for places in found])

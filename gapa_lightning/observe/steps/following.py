@@ -1,6 +1,7 @@
 """From a watched step to the targets of one call of the model, in the units of that call's output."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -177,6 +178,11 @@ def is_close(first: Tensor, second: Tensor) -> bool:
 
 def _proved(proofs: list[Proof], task: str) -> list[tuple[Term, Labels]]:
     """A term that cannot be read, such as a second kind of loss, does no harm where others give labels."""
+    if task == "regression" and len(proofs) > 1 and all(proof.term.sign is None for proof in proofs):
+        # Of many metrics some name the targets, which spares a long search in each of the others.
+        with suppress(Doubt):
+            if named := [(proof.term, labels) for proof in proofs if (labels := proof.own_amounts())]:
+                return named
     found, doubts = [], []
     for proof in proofs:
         try:

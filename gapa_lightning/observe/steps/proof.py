@@ -157,10 +157,14 @@ class Proof:
 
     def own_target(self) -> Tensor | None:
         """The tensor of the step's whose amounts, as they are, the loss asks for."""
-        start, slope = self.reach()
-        found = self._guessed(start, slope, False) if slope.any() else None
+        found = self.own_amounts()
         # An error, too, has a best value. It is the same for all rows.
-        return None if found is None or len(found.target[slope != 0].unique()) < 2 else found.given
+        return None if found is None or len(found.target[~found.target.isnan()].unique()) < 2 else found.given
+
+    def own_amounts(self) -> Labels | None:
+        """A regression's targets, if that takes no search."""
+        start, slope = self.reach()
+        return self._guessed(start, slope, True) if slope.any() else None
 
     def _guessed(self, start: Tensor, slope: Tensor, known: bool) -> Labels | None:
         reached = slope != 0
@@ -212,7 +216,13 @@ class Proof:
         turns = reached & (above.sign() * below.sign() < 0)
         if not (turns == reached).all():
             # A batch may by chance hold only targets on a bound.
-            on_bounds = known and ((target == 0) | (target == 1))[reached].all()
+            on_bounds = known and self.term.sign and ((target == 0) | (target == 1))[reached].all()
+            # From inside, the loss must push towards a bound for it to be the target.
+            if (
+                self.term.sign
+                and (reached & (above.sign() * below.sign() == 0) & ((above < 0) | (below > 0))).any()
+            ):
+                return None
             if not from_step or not (turns.any() or on_bounds):
                 return None
             if not self._is_clamped(target, reached & ~turns, above, below, distance):
