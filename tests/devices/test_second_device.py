@@ -182,6 +182,7 @@ class Recurrent(torch.nn.Module):
 @needs_cuda
 def test_cuda_differentiates_a_recurrent_layer_in_eval_mode():
     net, x = Recurrent(), torch.randn(200, 5, 3)
-    data = [(x, net(x).detach() + 0.01 * torch.randn(200, 1))]
-    there = gl.fit(copy.deepcopy(net).cuda(), data, data)(x.cuda()).to("cpu")
-    torch.testing.assert_close(there.std, gl.fit(net, data, data)(x).std, rtol=0.05, atol=0)
+    y = net(x).detach() + 0.01 * torch.randn(200, 1)
+    data = [(x[:100], y[:100])], [(x[100:], y[100:])]
+    there = gl.fit(copy.deepcopy(net).cuda(), *data)(x.cuda()).to("cpu")
+    torch.testing.assert_close(there.std, gl.fit(net, *data)(x).std, rtol=0.05, atol=0)
