@@ -44,7 +44,7 @@ def smallest(hashes: list[Tensor]) -> Tensor:
 
 
 def judged_values(batch: Rows) -> Tensor:
-    """`(batch, JUDGED_INPUTS + JUDGED_TARGETS)`: evenly spaced entries of each row, on the CPU."""
+    """`(batch, JUDGED_INPUTS + JUDGED_TARGETS)`: evenly spaced inputs and the first targets, on the CPU."""
     count = len(batch.target)
 
     def entries(tensors: list[Tensor], width: int) -> Tensor:
@@ -54,17 +54,30 @@ def judged_values(batch: Rows) -> Tensor:
         parts = [part[:, ::step].real.cpu().float() for part in flat]
         return torch.cat([*parts, torch.zeros(count, width, dtype=torch.float32, device="cpu")], 1)[:, :width]
 
-    inputs, target = entries(batch.inputs.tensors(), JUDGED_INPUTS), entries([batch.target], JUDGED_TARGETS)
+    first = batch.target.reshape(count, batch.target.shape[1:].numel())[:, :JUDGED_TARGETS]
+    inputs, target = entries(batch.inputs.tensors(), JUDGED_INPUTS), entries([first], JUDGED_TARGETS)
     return torch.cat([inputs, target], 1).nan_to_num(0)
 
 
-def find_copies(training: Tensor, validation: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+def chance_of_a_match(values: Tensor, hashes: Tensor) -> float:
+    """That two independent rows have one hash, from some rows' `judged_values` and `hashes`, `(rows, 1)`."""
+
+    def pairs(rows: Tensor) -> int:
+        return int(rows.unique(dim=0, return_counts=True)[1].square().sum())
+
+    # Rows with one hash that begin differently are no copies. Later entries may differ by padding alone.
+    firsts = torch.cat([values[:, :1], values[:, -JUDGED_TARGETS:]], 1).view(torch.int32)
+    confused = (pairs(hashes) - pairs(torch.cat([hashes, firsts], 1))) / len(values) ** 2
+    return CORRELATION * _chance_of_agreeing(values) + 2 * confused
+
+
+def find_copies(training: Tensor, validation: Tensor, match: float) -> tuple[Tensor, Tensor]:
     """Masks of the validation examples that copy a training row, and of those that are known not to.
 
     Args:
         training: The start of `smallest`.
         validation: A hash for each example.
-        values: The `judged_values` of some of these examples.
+        match: Their `chance_of_a_match`.
     """
     known = torch.ones_like(validation, dtype=torch.bool)
     if len(training) in (STORED_HASHES, KEPT_HASHES):
@@ -77,7 +90,7 @@ def find_copies(training: Tensor, validation: Tensor, values: Tensor) -> tuple[T
     shared, count = float(copies[known].double().mean()), int(known.sum())
     rows = len(training) * len(validation) / count
     chance = 0.0
-    if CORRELATION * rows * _chance_of_agreeing(values) >= shared:
+    if rows * match >= shared:
         # New rows of discrete data repeat old ones as often as the old ones repeat one another.
         chance = float(counts[rare & (counts > 1)].sum()) / len(training)
     error = math.sqrt(chance * (1 - chance) * (1 / count + 2 / len(training)))
@@ -111,14 +124,12 @@ def _too_few(shared: str, left: str) -> GAPAError:
     )
 
 
-def new_places(
-    task: Task, rows: ValidationRows, training: Tensor, values: Tensor, least: int
-) -> Tensor | None:
+def new_places(task: Task, rows: ValidationRows, training: Tensor, match: float, least: int) -> Tensor | None:
     """The places of the examples to calibrate on, or None for all. `least` of them must remain."""
     assert rows.hashes is not None
     places, example = rows.place.unique(return_inverse=True)
     hashes = torch.zeros_like(places).index_put((example,), rows.hashes[:, 0])
-    copies, new = find_copies(training, hashes, values)
+    copies, new = find_copies(training, hashes, match)
     check_enough(copies, hashes[new], least)
     if not copies.any():
         return None

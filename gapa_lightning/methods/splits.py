@@ -8,7 +8,14 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from gapa_lightning.core.layout import OutputLayout
 from gapa_lightning.core.missing import find_missing
-from gapa_lightning.core.overlap import JUDGED_ROWS, check_enough, find_copies, judged_values, smallest
+from gapa_lightning.core.overlap import (
+    JUDGED_ROWS,
+    chance_of_a_match,
+    check_enough,
+    find_copies,
+    judged_values,
+    smallest,
+)
 from gapa_lightning.core.rows import Rows
 from gapa_lightning.core.sampling import hash_rows
 from gapa_lightning.errors import GAPAError
@@ -49,7 +56,9 @@ def check_splits(
     training = val.ranks.gather(lambda: [part[0] for part in _scanned(train)[1]])
     if known := [part for share in training for part in share]:
         own = torch.cat(hashes)
-        copies, new = find_copies(smallest(known), own, torch.cat(values)[:JUDGED_ROWS])
+        copies, new = find_copies(
+            smallest(known), own, chance_of_a_match(torch.cat(values)[:JUDGED_ROWS], own[:JUDGED_ROWS, None])
+        )
         check_enough(copies, own[new], MIN_VALIDATION_ROWS)
 
 

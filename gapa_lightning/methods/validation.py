@@ -13,7 +13,7 @@ from gapa_lightning.core.bounds import extent_of
 from gapa_lightning.core.layout import OutputLayout
 from gapa_lightning.core.measured import ValidationRows
 from gapa_lightning.core.missing import Missing, find_missing
-from gapa_lightning.core.overlap import JUDGED_ROWS, judged_values, new_places, row_hashes
+from gapa_lightning.core.overlap import JUDGED_ROWS, chance_of_a_match, judged_values, new_places, row_hashes
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.resampling import copies_for_each_weight, resampled
 from gapa_lightning.core.rows import Rows
@@ -113,8 +113,8 @@ def read_validation(
         check_rows(len(found.rows.place), least, "validation")
     found = replace(found, factors=Sample.merged([share.factors for share in shares]))
     if method.hashes is not None:
-        (values,) = Sample.merged([share.values for share in shares])
-        found = _only(found, new_places(layout.task, found.rows, method.hashes.cpu(), values, least))
+        match = chance_of_a_match(*Sample.merged([share.values for share in shares]))
+        found = _only(found, new_places(layout.task, found.rows, method.hashes.cpu(), match, least))
     return _by_weight(found, least)
 
 
@@ -176,10 +176,10 @@ class _Collected:
         entries = {"output": output, "target": target, "raw": measured.measurement.raw}
         labelled = labelled_rows(layout, layout.arrange(target), measured.unpadded)
         self.tally.add_targets(target, measured.unpadded)
-        self.values.add(sample_keys(batch.place, 1, labelled.any(1)), judged_values(batch))
         context = self._context(batch, measured)
         columns = {name: layout.arrange(part) for name, part in entries.items()} | context
         hashes = row_hashes(identifying(layout, target, measured.marks, measured.unpadded))
+        self.values.add(sample_keys(batch.place, 1, labelled.any(1)), judged_values(batch), hashes[:, None])
         columns["hashes"] = hashes.to(output.device)[:, None, None]
         if (factors := measured.measurement.factors) is not None:
             columns["leverage"] = factors.square().sum(1)[:, None, None]

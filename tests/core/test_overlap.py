@@ -6,7 +6,7 @@ import torch
 import gapa_lightning as gl
 from tests.core.known import METHODS, Known, covered, fit_with, plain, rows
 from tests.core.test_class_rates import Classifier
-from tests.support import Regressor, loader, mlp, trainer
+from tests.support import Regressor, loader, trainer
 
 TOO_FEW = "validation rows are also training rows, which leaves"
 
@@ -80,17 +80,14 @@ def test_the_callback_stops_before_training_where_the_fault_can_be_seen(case):
     assert run.global_step == 0
 
 
-def test_a_last_activation_of_one_neuron_does_not_confuse_rows(caplog):
-    model = torch.nn.Sequential(*mlp(), torch.nn.Softplus())
-    x = torch.randn(6000, 3)
+@pytest.mark.parametrize("shape", [(1,), (2, 2)])
+def test_rows_that_a_narrow_layer_confuses_are_no_copies(shape, caplog):
+    model, x = Known(*shape), torch.randn(4000, 3)
+    # Every neuron of the layer that is hashed has the same value.
+    model.hidden.weight.data[1:], model.hidden.bias.data[1:] = model.hidden.weight[0], model.hidden.bias[0]
+    train, val = split(x, (model(x).detach() + torch.randn(4000, *shape)).round())
     with caplog.at_level("INFO"):
-        gl.fit(
-            model,
-            *([part] for part in split(x, torch.poisson(model(x).detach()))),
-            task="regression",
-            joint=False,
-            noise="gaussian",
-        )
+        gl.fit(model, [train], [val], joint=False, noise="gaussian")
     assert "also training rows" not in caplog.text
 
 
