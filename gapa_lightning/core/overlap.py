@@ -25,6 +25,8 @@ COMMON_COPIES, COMMON_SHARE = 10, 0.02
 JUDGED_ROWS, JUDGED_INPUTS, JUDGED_TARGETS = 1024, 250, 6
 # Columns that vary together agree more often than independent ones. They are allowed this factor.
 CORRELATION = 10
+# A sample holds few pairs of rows that one hash confuses, so their count is allowed this one.
+CONFUSION = 4
 # A class of at least this many rows must keep this share of them. Oversampling leaves a rare one none.
 CLASS_ROWS, CLASS_SHARE = 10, 0.1
 
@@ -68,7 +70,7 @@ def chance_of_a_match(values: Tensor, hashes: Tensor) -> float:
     # Rows with one hash that begin differently are no copies. Later entries may differ by padding alone.
     firsts = torch.cat([values[:, :1], values[:, -JUDGED_TARGETS:]], 1).view(torch.int32)
     confused = (pairs(hashes) - pairs(torch.cat([hashes, firsts], 1))) / len(values) ** 2
-    return CORRELATION * _chance_of_agreeing(values) + 2 * confused
+    return CORRELATION * _chance_of_agreeing(values) + CONFUSION * confused
 
 
 def find_copies(training: Tensor, validation: Tensor, match: float) -> tuple[Tensor, Tensor]:
