@@ -6,6 +6,8 @@ from torch import Tensor
 from gapa_lightning.core.updates import LEAST_ROWS
 
 KMEANS_STEPS, CLAIM_STEPS, ROWS_AT_ONCE = 5, 2, 512
+# Swaps compare all pairs of rows. They matter only where rows are few.
+SWAP_STEPS, SWAPPED_ROWS = 12, 1200
 
 
 def grouped(points: Tensor, centres: Tensor) -> Tensor:
@@ -20,6 +22,28 @@ def grouped(points: Tensor, centres: Tensor) -> Tensor:
                 claimed = row.add_(taken).topk(LEAST_ROWS, largest=False, sorted=False).indices
                 group[claimed], taken[claimed] = number, torch.inf
         centres = group_means(points, group, len(centres))
+    return group
+
+
+def tightened(points: Tensor, group: Tensor) -> Tensor:
+    """Groups of the same sizes, after swaps of two points that lower the summed squared offsets."""
+    if len(points) > SWAPPED_ROWS:
+        return group
+    group, inverse = group.clone(), 1 / group.bincount()
+    apart = torch.cdist(points, points).square()
+    for _ in range(SWAP_STEPS):
+        moves = torch.cdist(points, group_means(points, group, len(inverse))).square()
+        # A swap also moves both means towards their new points.
+        changes = (moves - moves.gather(1, group[:, None]))[:, group] - apart * inverse[group]
+        change, partner = (changes + changes.T).masked_fill_(group == group[:, None], 0).min(1)
+        if not len(gaining := (change < -1e-6 * moves.mean()).nonzero()[:, 0]):
+            break
+        before, partners, touched = group.tolist(), partner.tolist(), set()
+        for row in gaining[change[gaining].argsort(stable=True)].tolist():
+            own, other = before[row], before[partners[row]]
+            if touched.isdisjoint((own, other)):
+                touched.update((own, other))
+                group[row], group[partners[row]] = other, own
     return group
 
 

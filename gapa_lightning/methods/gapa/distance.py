@@ -9,7 +9,7 @@ from gapa_lightning.compat.torch import exact_matmul
 from gapa_lightning.core.updates import LEAST_ROWS
 from gapa_lightning.methods.gapa.embedding import Embedding, fit_embedding
 from gapa_lightning.methods.gapa.plan import Plan, Trace
-from gapa_lightning.methods.groups import group_means, grouped, k_means
+from gapa_lightning.methods.groups import group_means, grouped, k_means, tightened
 from gapa_lightning.observe.tracing.ragged import uneven_weights
 from gapa_lightning.storage.records import Record
 
@@ -124,18 +124,22 @@ def store_vectors(sample: Tensor, most: int, classifier: bool) -> StoredVectors 
     points = points.double() if points.shape[1] <= FEW_DIMENSIONS else points
     # Planes take the room that the vectors leave. A classifier's many directions gain nothing from them.
     directions = 0 if classifier else min(PLANE_DIRECTIONS, embedding.basis.shape[1] // 2, most // count - 1)
+    # A regression with all the vectors that it asked for does as well without a metric, and has a lower NLL.
+    stretched, metric = classifier or count < most, torch.eye(points.shape[1]).to(points)
     moved, size = points, float(points.square().sum(1).mean()) or 1.0
     for _ in range(METRIC_STEPS if directions else 1):
         group = grouped(moved, k_means(moved, count))
+        group = tightened(moved, group) if directions else group
         vectors = group_means(points, group, count)
-        metric = _metric(points - vectors[group], size)
+        metric = _metric(points - vectors[group], size) if stretched else metric
         moved = points @ metric
     offsets, spread = (points - vectors[group]) @ metric, float(moved.square().sum(1).mean().sqrt()) or 1.0
     squares = offsets.square().sum(1)
     planes = _planes(offsets, group, directions, size) if directions else None
     discrete = bool(squares.median() <= ROUNDING * size)
+    width = float(squares.quantile(0.99))
     return StoredVectors(
-        embedding, centre, vectors, spread, metric, planes, float(squares.quantile(0.99)), discrete
+        embedding, centre, vectors, spread, metric if stretched else None, planes, width, discrete
     )
 
 

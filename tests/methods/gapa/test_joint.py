@@ -5,7 +5,7 @@ import gapa_lightning as gl
 from gapa_lightning.datamodules import ToyDataModule
 from gapa_lightning.methods.gapa.distance import store_vectors
 from gapa_lightning.methods.gapa.embedding import fit_embedding
-from gapa_lightning.methods.groups import grouped, k_means
+from gapa_lightning.methods.groups import grouped, k_means, tightened
 from gapa_lightning.metrics import UnfamiliarAUROC
 from tests.support import loader, mlp
 
@@ -61,7 +61,7 @@ def test_the_distance_is_to_the_nearest_centre_and_centres_cover_better_than_row
     sample, fresh = (torch.randn(4000, rank) @ torch.randn(rank, 30)).split(3000)
     stored = store_vectors(sample, 40, classifier)
     points, rows = (stored.embedding(h) - stored.centre for h in (fresh, sample[:40]))
-    metric = stored.metric.double()
+    metric = (stored.metric if classifier else torch.eye(points.shape[1])).double()
     nearest = torch.cdist(points.double() @ metric, stored.vectors.double() @ metric).amin(1).float()
     torch.testing.assert_close(stored.distance(points), nearest.clamp_min(1e-5), rtol=1e-3, atol=1e-4)
     to_rows = torch.cdist(points.double() @ metric, rows.double() @ metric).amin(1)
@@ -71,7 +71,7 @@ def test_the_distance_is_to_the_nearest_centre_and_centres_cover_better_than_row
 @pytest.mark.parametrize("rows", [10, 19, 200, 1000])
 def test_no_stored_vector_stands_for_fewer_than_ten_rows(rows):
     points = torch.randn(rows, 3) ** 3
-    group = grouped(points, k_means(points, rows // 10))
+    group = tightened(points, grouped(points, k_means(points, rows // 10)))
     assert group.bincount(minlength=rows // 10).min() >= 10
     model, x = mlp(), points + torch.randn(rows, 3)
     stored = fitted(model, x, torch.randn(50, 3), noise="gaussian")._fitted.posterior.stored
