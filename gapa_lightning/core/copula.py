@@ -47,6 +47,14 @@ class Copula(Record, schema="copula"):
             )
         return cls(shape, loadings, largest.sort().values.float(), conformal)
 
+    def from_position(self, first: int, shape: list[int]) -> "Copula":
+        """For examples of this shape, which lack their first positions."""
+        axes = [axis for axis, sizes in enumerate(zip(self.shape, shape, strict=False)) if len({*sizes}) > 1]
+        if self.loadings is None or len(axes) != 1 or first + shape[axes[0]] > self.shape[axes[0]]:
+            return Copula([])
+        kept = self.loadings.reshape(*self.shape, -1).narrow(axes[0], first, shape[axes[0]])
+        return Copula(shape, kept.flatten(0, -2))
+
     def scores(self, count: int, shape: list[int], generator: torch.Generator | None) -> Tensor:
         """`(count, outputs)`, on the CPU."""
         own = torch.randn(count, math.prod(shape), generator=generator, device="cpu")

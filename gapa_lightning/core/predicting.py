@@ -1,5 +1,6 @@
 """From a method's raw variance, and its distance if it has one, to a calibrated prediction."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ def predict(
 ) -> AnyPrediction:
     """`mean` is the model's output. `position` gives each row's step, where the rows are positions."""
     raw, distance, features, unpadded, factors, blind, first = measured
+    if first and calibration.copula is not None:
+        calibration = replace(calibration, copula=calibration.copula.from_position(first, [*mean.shape[1:]]))
     familiarity, noise, floor, unfamiliar = calibration.familiarity, calibration.noise, None, None
     shared: dict[str, Any] = {"_conformal": calibration.conformal, "_axes": max(1, layout.ndim)}
     constant, raw_weight, distance_weight, highest_floor = calibration.weights_as(raw.dtype)

@@ -240,3 +240,15 @@ def test_a_mask_of_zeros_is_not_taken_for_targets_on_a_floor():
     x = torch.randn(600, 3)
     prediction = fitted(module, x, module(x).detach() + 0.1 * torch.randn(600, 1), noise="gaussian")(x)
     assert prediction.std.mean() == pytest.approx(0.1, rel=0.2)
+
+
+def test_calls_at_points_of_the_steps_own_are_no_rows():
+    class Physical(Regressor):
+        def training_step(self, batch):
+            points = torch.rand(32, 3, requires_grad=True)
+            (slope,) = torch.autograd.grad((value := self(points)).sum(), points, create_graph=True)
+            return F.mse_loss(slope[:, :1] + value, 0 * points[:, :1]) + super().training_step(batch)
+
+    module, x = Physical(), torch.randn(600, 3)
+    prediction = fitted(module, x, module(x).detach() + 0.1 * torch.randn(600, 1), noise="gaussian")(x)
+    assert prediction.std.mean() == pytest.approx(0.1, rel=0.2)

@@ -213,6 +213,8 @@ class Splitter:
             return []
         calls = [call for call in recording.calls if not call.from_weights and not has_blanks(call.inputs)]
         own = [call for call in calls if call.module == self.call.module]
+        # Other calls are for points of the step's own, as where a loss enforces an equation.
+        own = [call for call in own if call.from_batch] or own
         found: list[ModuleCall] = []
         operands = self.call.link.operands_in(recording.raw.content) if self.call.link else []
         for call in own or (calls[:1] if self.call.inputs_from == "first" else []):

@@ -26,6 +26,7 @@ class ModuleCall:
 
     Attributes:
         from_weights: Whether an input had already passed a layer.
+        from_batch: Whether an input was seen to come from the batch.
         returned: The nodes of the result's tensors, with their places in it.
         constants: The same for those of its tensors that passed no layer, as nodes of the data.
         result: Kept only in the user's own run.
@@ -34,6 +35,7 @@ class ModuleCall:
     module: str
     inputs: Inputs
     from_weights: bool
+    from_batch: bool = True
     returned: dict[Node, Place] = field(default_factory=dict)
     constants: dict[Node, Place] = field(default_factory=dict)
     result: Any = None
@@ -159,7 +161,9 @@ class Watcher:
     def _note_call(self, name: str, inputs: Inputs) -> ModuleCall:
         with self.tape.paused():
             from_weights = any(map(self.tape.node_of, inputs.tensors()))
-            call = ModuleCall(name, inputs.map(lambda tensor: torch.clone(tensor.detach())), from_weights)
+            from_batch = any(map(self.tape.data.node_of, inputs.tensors()))
+            kept = inputs.map(lambda tensor: torch.clone(tensor.detach()))
+            call = ModuleCall(name, kept, from_weights, from_batch)
         self.recording.calls.append(call)
         if self.on_call is not None:
             self.on_call(call)

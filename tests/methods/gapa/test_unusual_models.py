@@ -130,6 +130,7 @@ def test_a_call_that_returns_only_its_last_positions_gets_their_error_bars():
     y = model(x).detach() + torch.tensor([0.01, 0.01, 0.1, 0.4])[:, None] * torch.randn(200, 4, 1)
     gapa = gl.fit(model, [(x[:60], y[:60])], [(x[60:], y[60:])])
     torch.testing.assert_close(gapa(x, slice(2, None)).std, gapa(x).std[:, 2:])
+    assert gapa(x[:9], slice(2, None)).sample(5).shape == (5, 9, 2, 1)
     with pytest.raises(gl.GAPAError, match="not the last"):
         gapa(x, slice(2))
     with pytest.raises(gl.GAPAError, match="error bars reach 4"):
