@@ -1,28 +1,29 @@
 """The cost of predicting and of fitting GAPA-Free, in forward passes of the 3×200 MLP on Airline.
 
-python -m benchmarks.speed
+python -m benchmarks.speed [ROWS]
+
+It measures CPU time on one thread. ROWS limits the training and the validation rows of the fits.
 """
 
 import copy
 import functools
+import sys
 import time
 
 import pandas as pd
 import torch
 from laplace import Laplace
+from lightning.pytorch import seed_everything
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import gapa_lightning as gl
-from benchmarks.sets import PAPER, trained
+from benchmarks.sets import PAPER, quiet_trainer
 from benchmarks.timing import measured, relative_times
+from gapa_lightning.datamodules import AirlineDataModule
+from gapa_lightning.methods.gapa import replay
 
-SETTINGS = {
-    "the paper's method": PAPER,
-    "+ learned noise": PAPER | {"noise": "learned"},
-    "+ all layers": {"joint": False},
-    "+ joint variance (the defaults)": {},
-}
+SETTINGS = {"the paper's method": PAPER, "the defaults": {}}
 
 
 class Wrapped(nn.Module):
@@ -48,55 +49,49 @@ def laplace(model, x, y, weights, hessian, rows):
     return predict
 
 
+def with_interval(gapa, x):
+    return gapa(x).interval(0.9)
+
+
 def main():
-    model, data = trained("airline")
+    torch.set_num_threads(1)
+    seed_everything(0, verbose=False)
+    # Longer training would not change what a pass costs.
+    model, data = gl.BackboneModule(recipe="plain", steps=500), AirlineDataModule()
+    quiet_trainer(limit_val_batches=0).fit(model, data)
+    model.cpu().eval()
+    limit = int(sys.argv[1]) if sys.argv[1:] else None
     train, val = (
-        list(zip(*(part.split(256) for part in data.splits[s]), strict=True)) for s in ("train", "val")
+        list(zip(*(part[:limit].split(256) for part in data.splits[s]), strict=True))
+        for s in ("train", "val")
     )
-    forward, fitted = torch.no_grad()(model), {}
-
-    def fit(name):
-        fitted[name] = gl.fit(Wrapped(model), train, val, **SETTINGS[name])
-
-    calls = {"": lambda: [forward(x) for x, _ in train + val]} | {n: lambda n=n: fit(n) for n in SETTINGS}
-    table = {}
-    table["fit"], seconds = relative_times(calls, 2)
-    print(f"One pass over the data takes {seconds:.2f} s, on {torch.get_num_threads()} threads")
-    for name, gapa in list(fitted.items()):
-        fitted[name] = lambda x, gapa=gapa: gapa(x).interval(0.9)
-        if SETTINGS[name] in (PAPER, {}):
-            fitted[f"{name}, exported"] = gapa.export(train[0][0]).module()
+    forward, predictors, table = torch.no_grad()(model), {}, {"fit": {"": 1.0}}
+    _, one_pass, _ = measured(lambda: [forward(x) for x, _ in train + val])
+    print(f"One pass over the data takes {one_pass:.2f} s")
+    for name, options in SETTINGS.items():
+        gapa, seconds, memory = measured(functools.partial(gl.fit, Wrapped(model), train, val, **options))
+        print(f"Fitting {name} takes {seconds:.1f} s and {memory:.0f} MiB")
+        table["fit"][name], predictors[name] = seconds / one_pass, functools.partial(with_interval, gapa)
+        predictors[f"{name}, exported"] = gapa.export(train[0][0]).module()
+    unrecorded = copy.deepcopy(gapa)
+    unrecorded(train[0][0])
+    unrecorded._replays.pays = False
+    predictors["the defaults, first calls"] = functools.partial(with_interval, unrecorded)
     peer = functools.partial(laplace, model, *(part[:2048] for part in data.splits["train"]))
-    fitted["Laplace, last layer"] = peer("last_layer", "full", 4096)
-    fitted["Laplace, last layer KFAC"] = peer("last_layer", "kron", 4096)
-    dense = peer("all", "kron", 32)
-    for rows, rounds, repeats in ((1, 21, 30), (256, 61, 10), (4096, 15, 2)):
+    predictors["Laplace, last layer"] = peer("last_layer", "full", 4096)
+    predictors["Laplace, last layer KFAC"] = peer("last_layer", "kron", 4096)
+    dense, timed = peer("all", "kron", 32), functools.partial(relative_times, clock=time.process_time)
+    for rows, rounds, repeats in ((1, 21, 10), (256, 31, 3), (4096, 7, 1)):
         x = data.splits["test"][0][:rows]
-        calls = {name: functools.partial(call, x) for name, call in ({"": forward} | fitted).items()}
-        table[f"predict {rows}"], seconds = relative_times(calls, rounds, repeats)
+        calls = {name: functools.partial(call, x) for name, call in ({"": forward} | predictors).items()}
+        if rows <= 256:
+            timed({name: calls[name] for name in SETTINGS}, replay.CALLS_BEFORE_RECORDING)
+        column, seconds = timed(calls, rounds, repeats)
         print(f"One forward pass of {rows} rows takes {seconds * 1000:.3f} ms")
         if rows <= 256:
-            table[f"predict {rows}"]["Laplace, KFAC"] = (
-                relative_times({"": lambda x=x: dense(x)}, 3)[1] / seconds
-            )
+            column["Laplace, KFAC"] = timed({"": lambda x=x: dense(x)}, 2)[1] / seconds
+        table[f"predict {rows}"] = column
     print(pd.DataFrame(table).iloc[1:].round(2).to_string())
-    for share in (10, 1):
-        parts = train[: len(train) // share], val[: len(val) // share]
-        _, seconds, memory = measured(functools.partial(gl.fit, model, *parts), time.perf_counter)
-        print(f"Fitting the defaults on 1/{share} of the rows takes {seconds:.2f} s and {memory:.0f} MiB")
-    print(f"Ten times the width takes {cost_of_width():.1f} times as long to fit")
-
-
-def cost_of_width():
-    x, y = torch.randn(2000, 8), torch.randn(2000, 1)
-    data = [
-        list(zip(x[rows].split(256), y[rows].split(256), strict=True))
-        for rows in (slice(1000), slice(1000, None))
-    ]
-    models = {
-        width: nn.Sequential(nn.Linear(8, width), nn.ReLU(), nn.Linear(width, 1)) for width in (300, 3000)
-    }
-    return relative_times({w: functools.partial(gl.fit, m, *data) for w, m in models.items()}, 3)[0][3000]
 
 
 if __name__ == "__main__":
