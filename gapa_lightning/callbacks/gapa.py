@@ -45,6 +45,7 @@ from gapa_lightning.observe.steps.splitter import Splitter
 from gapa_lightning.observe.tracing.borrowing import borrowed
 from gapa_lightning.observe.tracing.copying import check_copy, frozen_copy, has_lazy_layers
 from gapa_lightning.observe.tracing.fingerprints import fingerprint
+from gapa_lightning.observe.tracing.outputs import is_within
 from gapa_lightning.storage.files import read_torch_file
 from gapa_lightning.storage.locations import Location, inside, parent, remove
 from gapa_lightning.storage.naming import (
@@ -297,7 +298,7 @@ class GAPACallback(EitherCallback):
             return
         folders = near(trainer.ckpt_path) if trainer.ckpt_path else []
         run = RunCheckpoints(trainer, self._weights)
-        folders += [run.local_folder, run.folder]
+        folders += [run.local_folder, inside(trainer.default_root_dir, ""), run.folder]
         labels = [self._label(trainer), self._output_name, ""]
 
         def read() -> tuple[dict[str, Any], Location]:
@@ -309,7 +310,7 @@ class GAPACallback(EitherCallback):
 
         content, path = ranks.from_first(read)
         gapa = restore(content, frozen_copy(pl_module), str(path), code)
-        if self._options.stored_output not in (None, gapa._network.output):
+        if not is_within(gapa._network.output, self._options.stored_output):
             raise GAPAError(
                 f"{path} is a calibration for output={gapa._network.output!r}, and this callback has "
                 f"output={self._options.output!r}. Use the options of the fit, or fit again."

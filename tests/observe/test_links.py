@@ -252,3 +252,19 @@ def test_calls_at_points_of_the_steps_own_are_no_rows():
     module, x = Physical(), torch.randn(600, 3)
     prediction = fitted(module, x, module(x).detach() + 0.1 * torch.randn(600, 1), noise="gaussian")(x)
     assert prediction.std.mean() == pytest.approx(0.1, rel=0.2)
+
+
+def test_two_heads_in_one_tensor_are_named_in_the_advice():
+    module = Stepping(lambda o, y, c: F.mse_loss(o[:, 0], y) + F.cross_entropy(o[:, 1:], c), outputs=4)
+    module.forward = lambda x: torch.cat([(out := module.net(x))[:, :1], out[:, 1:]], 1)
+    with pytest.raises(gl.GAPAError, match=r"several outputs(.|\n)*output=\[\[-1, 1, 4\]\]"):
+        fitted(module, torch.randn(600, 3), torch.randn(600), torch.randint(3, (600,)))
+
+
+def test_a_named_quantile_head_gives_its_median():
+    levels = torch.tensor([0.1, 0.5, 0.9])
+    module = Stepping(lambda o, y: (levels * (y - o["q"])).maximum((levels - 1) * (y - o["q"])).mean(), 3)
+    module.forward = lambda x: {"q": module.net(x), "attention": x}
+    x = torch.randn(600, 3)
+    y = module.net(x)[:, 1:2].detach() + 0.1 * torch.randn(600, 1)
+    assert torch.equal(fitted(module, x, y, output="q", noise="gaussian")(x).mean, module.net(x)[:, 1])

@@ -11,7 +11,7 @@ from gapa_lightning.methods.gapa.variational_search import VariationalSearch
 from gapa_lightning.observe.tracing.borrowing import device_of
 from gapa_lightning.observe.tracing.call import UserCode
 from gapa_lightning.observe.tracing.fingerprints import check_unsaved, fingerprint, same_weights
-from gapa_lightning.observe.tracing.outputs import plain_output
+from gapa_lightning.observe.tracing.outputs import is_within, plain_output
 from gapa_lightning.storage.files import StrPath, UnsafeFile, read_torch_file
 from gapa_lightning.storage.formats import kind_of, upgraded
 from gapa_lightning.storage.naming import find_calibration, near, not_found_error, output_label
@@ -34,7 +34,7 @@ def gapa_in(content: dict[str, Any], path: StrPath, model: nn.Module, code: User
         gapa = _of_checkpoint(path, content["state_dict"], model, code, output)
     else:
         gapa = restore(content, model, str(path), code)
-    if output not in (None, own := gapa._network.output) and [output] != own:
+    if not is_within(own := gapa._network.output, output):
         raise GAPAError(f"The calibration of {path} is for output={own!r}. Fit one for output={output!r}.")
     for name in ("predict", "output"):
         gapa._network.needed(name)

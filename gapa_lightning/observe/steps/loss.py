@@ -134,7 +134,9 @@ class Term:
     def leaves_out(self, entries: Tensor) -> bool:
         """Whether no batch could make the loss treat these entries otherwise, as another mask would."""
         value = finite(self.value)
-        first, second = self._replayed(value), self._replayed(value + entries)
+        # The same step for all would leave a softmax as it is.
+        steps = 1 + torch.arange(value.numel(), device=value.device).view(value.shape) % 7
+        first, second = self._replayed(value), self._replayed(value + entries * steps)
         changed = {node for node in self.nodes if not _same(first[node], second[node])}
         return not any(
             node not in changed

@@ -13,7 +13,7 @@ from gapa_lightning.observe.steps.loss import Doubt
 from gapa_lightning.observe.steps.proof import Labels, NoTarget, Proof
 from gapa_lightning.observe.steps.tape import ancestors
 from gapa_lightning.observe.tracing.call import BoundCall
-from gapa_lightning.observe.tracing.outputs import select_output
+from gapa_lightning.observe.tracing.outputs import is_within, select_output
 
 # Up to this many columns, such as a distribution's parameters, are also tried one by one.
 MOST_COLUMNS = 8
@@ -71,8 +71,19 @@ def _predictions(call: FollowedCall, network: BoundCall, task: str | None) -> li
         key: all_ for key, all_ in found.items() if not all(is_constant(x.target) for x in all_)
     } or found
     earlier = set(ancestors(parent for junction, _ in found for parent in junction.nodes[0].parents))
+
+    def output(junction: Junction, labels: list[Labels]) -> Any:
+        """The user's choice stands, but for a pick of the median from a part that they have named."""
+        if "output" in network.code:
+            return network.output
+        own = _output(call, network, junction, labels)
+        is_pick = (
+            isinstance(own, list) and len(own) > len(junction.place) > 0 and is_within(own, network.output)
+        )
+        return own if not chosen or (is_pick and call.selected(network, junction).all()) else network.output
+
     return [
-        (network.output if chosen else _output(call, network, junction, labels), kind)
+        (output(junction, labels), kind)
         for (junction, kind), labels in found.items()
         if junction.nodes[0] not in earlier
     ]

@@ -41,6 +41,12 @@ def plain_output(output: Any) -> Any:
     return [[-1, key.start or 0, key.stop] if isinstance(key, slice) else key for key in keys]
 
 
+def is_within(output: Any, asked: Any) -> bool:
+    """Whether a fit's `output` is the one that was asked for, or a part of it such as its median."""
+    own, keys = (value if isinstance(value, list) else [value] for value in (output, asked))
+    return asked is None or own[: len(keys)] == keys
+
+
 def _picked(value: Any, output: Any) -> Any:
     if isinstance(output, int) and isinstance(value, Tensor):
         output = [[1, output]]
