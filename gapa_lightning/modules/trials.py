@@ -34,8 +34,9 @@ FEW_ROWS = 600
 # Each member of a backtest stops at one of these shares of the rows, in the order of time.
 CUTS = torch.linspace(0.4, 0.88, MEMBERS)
 STRETCHES = 5
-# A backtest sees only one past, and the future may drift faster.
-CAUTION = 1.5
+# The future may drift faster than the past. GAPA's own variance grows enough to allow for that, and a GP's
+# backtest is multiplied by this.
+GP_CAUTION = 1.5
 
 
 def network_trials(
@@ -66,7 +67,10 @@ def gp_trials(
     training: Sequence[Any], validation: Sequence[Any], ranks: Ranks, predictor: Predictor
 ) -> Trials:
     learner = partial(gps, predictor)
-    return ranks.from_first(lambda: _table_trials(training, validation, learner, _by_folds(learner)))
+    trials = ranks.from_first(lambda: _table_trials(training, validation, learner, _by_folds(learner)))
+    if (widening := trials.widening) is None or widening.growth is None:
+        return trials
+    return replace(trials, widening=replace(widening, growth=GP_CAUTION * widening.growth))
 
 
 def loaders_of(reader: Reader) -> list[Any]:
@@ -161,7 +165,7 @@ def _backtest(
         means = torch.tensor(figures).mean(0)[: 1 + y.is_floating_point()].tolist()
         backtest.append([float(ahead[within].max()), float(within.sum()), *means])
     widening = replace(widening, span=span, backtest=backtest, limits=torch.stack(x.aminmax(dim=0)))
-    return replace(widening, growth=CAUTION * torch.stack(growth, 1))
+    return replace(widening, growth=torch.stack(growth, 1))
 
 
 def _new_entities(widening: Widening, learner: Learner, x: Tensor, y: Tensor, held: Tensor) -> Widening:
