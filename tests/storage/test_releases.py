@@ -16,6 +16,8 @@ RELEASES = pytest.mark.parametrize(
 )
 # No release's docs named these.
 UNDOCUMENTED = ("Module.format_version", "Module.unpacker")
+# These defaults are now chosen from the data. CHANGELOG.md has the steps.
+NOW_CHOSEN = {"gapa_lightning.NNGP": "scaling", "gapa_lightning.NNGPModule": "activation"}
 
 
 @RELEASES
@@ -43,6 +45,8 @@ def test_released_names_take_their_released_arguments(folder):
             released = [
                 p.replace("offsets KEYWORD_ONLY False", "offsets KEYWORD_ONLY None") for p in released
             ]
+            chosen = f"{NOW_CHOSEN.get(name)} KEYWORD_ONLY "
+            released = [f"{chosen}None" if p.startswith(chosen) else p for p in released]
             # An argument may have become optional.
             needed = {p.rsplit(" ", 1)[0]: p for p in released if p.endswith(" required")}
             now = [needed.get(" ".join(p.split()[:2]), p) for p in now]
