@@ -54,8 +54,9 @@ def search(name, seed, surrogate):
         best = float(objective(pool).max())
     x = pool[: FIRST if surrogate else FIRST + ROUND * ROUNDS]
     for _ in range(ROUNDS if surrogate else 0):
-        y = objective(x)
-        y, sampler = (y - y.mean()) / y.std(), SobolQMCNormalSampler(torch.Size([64]))
+        # Both surrogates learn the normal scores of the ranks, since most of Hartmann's values are near 0.
+        y = torch.special.ndtri((objective(x).argsort(0).argsort(0).double() + 0.5) / len(x))
+        sampler = SobolQMCNormalSampler(torch.Size([64]))
         acquisition = qLogExpectedImprovement(surrogate(x, y, seed), y.max(), sampler)
         if name == "hartmann":
             bounds, options = torch.tensor([[-2.0] * 6, [2.0] * 6]).double(), {"maxiter": 30}

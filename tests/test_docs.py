@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.support import shorten_the_noise_fit
@@ -34,6 +35,25 @@ def test_the_way_from_a_dataframe_to_monthly_updates_runs_and_keeps_its_coverage
     stale = names["gl"].load(names["checkpoint"]).predict(orders).to_frame()
     errors = [(orders["price"] - quotes["expected"]).abs().mean() for quotes in (names["quotes"], stale)]
     assert errors[0] < errors[1] / 2
+
+
+def run(page):
+    names = {}
+    for example in examples(page):
+        exec(example, names)
+    return names
+
+
+def test_the_examples_of_totals_and_of_choosing_rows_run():
+    names = run("docs/totals.md")
+    torch.testing.assert_close(names["total"].mean[0], names["prediction"].mean[:40].sum(0))
+    assert len(run("docs/selection.md")["more"].unique()) == 20
+
+
+def test_the_examples_of_optimisation_run():
+    pytest.importorskip("botorch")
+    names = run("docs/optimisation.md")
+    assert names["points"].abs().max() <= 2 and names["x"].grad.abs().min() > 0
 
 
 def test_every_message_in_the_troubleshooting_page_is_one_that_the_code_raises():

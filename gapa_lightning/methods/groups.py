@@ -38,7 +38,7 @@ def tightened(points: Tensor, group: Tensor) -> Tensor:
         change, partner = (changes + changes.T).masked_fill_(group == group[:, None], 0).min(1)
         if not len(gaining := (change < -1e-6 * moves.mean()).nonzero()[:, 0]):
             break
-        before, partners, touched = group.tolist(), partner.tolist(), set()
+        before, partners, touched = group.tolist(), partner.tolist(), set[int]()
         for row in gaining[change[gaining].argsort(stable=True)].tolist():
             own, other = before[row], before[partners[row]]
             if touched.isdisjoint((own, other)):
