@@ -55,12 +55,11 @@ class Posterior(Record, schema="posterior"):
             if not plan.by_position:
                 if self.known is None:
                     return Measurement(raw, distance, features, factors=factors)
-                is_new = self.known.is_new(trace)
-                blind = self.known.variance(trace.output.detach().to(raw.dtype)) * is_new.view(
-                    -1, *[1] * (trace.output.ndim - 1)
+                is_new, output = self.known.is_new(trace), trace.output.detach().to(raw.dtype)
+                distance, rows = distance + FAR * stored.spread * is_new, [-1, *[1] * (output.ndim - 1)]
+                blind = (
+                    None if plan.layout.task.has_classes else self.known.variance(output) * is_new.view(rows)
                 )
-                distance = distance + FAR * stored.spread * is_new
-                blind = None if plan.layout.task.has_classes else blind
                 return Measurement(raw, distance, features, factors=factors, blind=blind)
             shape = vectors.shape[:2]
             distance, features, unpadded = (
