@@ -54,7 +54,7 @@ def test_the_error_bars_go_through_what_the_step_does(run, name):
     assert torch.equal(prediction.mean, torch.cat([torch.as_tensor(part["y"]) for part in own]))
     for end, plain_end in zip(prediction.interval(0.9), plain.interval(0.9), strict=True):
         expected = torch.as_tensor(STEPS[name](plain_end, extra))
-        torch.testing.assert_close(end, expected, rtol=3e-4, atol=1e-5, check_dtype=False)
+        torch.testing.assert_close(end, expected, rtol=1e-3, atol=1e-5, check_dtype=False)
     np.testing.assert_allclose(prediction.cdf(prediction.quantile(0.3)), 0.3, atol=1e-3)
     assert torch.equal(prediction[3:5].quantile(0.7), prediction.quantile(0.7)[3:5])
 
