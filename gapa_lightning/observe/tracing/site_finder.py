@@ -155,6 +155,8 @@ class SiteFinder(Tracer):
             self._locate(key, half, lengths, graph, *parts)
             for key, *parts in zip(keys, *gradients, strict=True)
             if parts[0] is not None
+            # After the last layer, one that moves nothing is for another part of the output.
+            and (self.layers[key].depth < self.layer.depth or parts[0].any() or parts[1].any())
         ]
         return self._with_loops([found for found in located if found is not None])
 

@@ -233,7 +233,7 @@ def test_a_model_that_breaks_the_assumptions_gets_an_error_and_no_number():
     for message, model in faults:
         with pytest.raises(gl.GAPAError, match=message):
             gl.fit(model, *data)
-    with pytest.raises(gl.GAPAError, match="ran 2 times, but 1"):
+    with pytest.raises(gl.GAPAError, match="ran 2 times, and not as it did"):
         gl.fit(Looping(), *data)(torch.randn(2, 3))
     with pytest.raises(gl.GAPAError, match="batch axis"):
         gl.fit(net, *data)(torch.randn(2, 4, 3))
