@@ -34,7 +34,7 @@ def test_reserved_rows_reach_nothing_but_the_conformal_interval(method, few_step
     train, (val_x, val_y) = loaders(model)[0], noisy(model, 300)
     shift = 3.0 * is_reserved(torch.arange(300))[:, None]
     plain = gl.fit(model, train, loader(val_x, val_y), method=method)(x)
-    changed = gl.fit(model, train, loader(val_x + shift, val_y + 3 * shift), method=method)(x)
+    changed = gl.fit(model, train, loader(val_x + shift, val_y + 30 * shift), method=method)(x)
     assert_same_prediction(plain, changed, rtol=0)
     assert torch.equal(plain.novelty, changed.novelty)
     assert torch.equal(plain.interval(0.9)[1], changed.interval(0.9)[1])

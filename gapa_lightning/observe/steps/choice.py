@@ -219,18 +219,14 @@ class _Trial:
             return None
         found: dict[tuple[Place, ...], tuple[Reading, list[Rows]]] = {}
         # A batch of rare counts may hold only zeros, and show nothing.
-        for option in next(filter(None, (link_options(recording, module) for recording in recordings)), []):
-            link, is_new = option.link, all(set(option.places).isdisjoint(places) for places in found)
-            if not is_new or not option.reads(network.output):
-                continue
-            if (
-                has_plain
-                and option.is_straight
-                and (link.operands or not option.declared or not link.functions)
-            ):
-                # The output is a prediction as it is, and gapa(...) takes the model's own arguments.
-                return None
-            if not link.functions:
+        options = next(filter(None, (link_options(recording, module) for recording in recordings)), [])
+        options = [option for option in options if option.reads(network.output)]
+        if has_plain and any(option.is_straight for option in options):
+            # The output is a prediction as it is, unless a distribution declares another from the call alone.
+            options = [o for o in options if o.declared and not (o.is_straight and o.link.operands)]
+        for option in options:
+            link = option.link
+            if not link.functions or any(set(option.places) & set(places) for places in found):
                 continue
             call = replace(choice.call, link=link)
             call = replace(call, module=option.module, inputs_from="call") if link.operands else call

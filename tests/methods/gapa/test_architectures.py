@@ -1,4 +1,5 @@
 import copy
+from collections import Counter
 
 import pytest
 import torch
@@ -260,18 +261,18 @@ def test_padded_targets_of_a_per_token_regression_count_for_nothing(method, fill
 class Operators(TorchDispatchMode):
     def __init__(self):
         super().__init__()
-        self.names = set()
+        self.names = Counter()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         masked = "index" in func.__name__ and any(
             t.dtype is torch.bool for t in tree_leaves(args[1:2]) if torch.is_tensor(t)
         )
-        self.names.add("mask" if masked else func.overloadpacket.__name__)
+        self.names["mask" if masked else func.overloadpacket.__name__] += 1
         return func(*args, **(kwargs or {}))
 
 
 @pytest.mark.parametrize("kind", [None, nets.Residual, nets.Convolutional, nets.Segmenter])
-def test_a_prediction_runs_no_operator_that_would_wait_for_a_gpu(kind):
+def test_a_prediction_waits_for_a_gpu_only_to_compare_the_weights(kind):
     if kind is None:
         # The outlier sends the first layer's neurons past their table.
         model = mlp()
@@ -286,11 +287,11 @@ def test_a_prediction_runs_no_operator_that_would_wait_for_a_gpu(kind):
         with Operators() as seen:
             gapa(*inputs).interval(0.9)
     assert "index_select" in seen.names
-    assert not seen.names & {
+    assert seen.names["equal"] <= len({weight.dtype for weight in model.state_dict().values()})
+    assert not seen.names.keys() & {
         "_local_scalar_dense",
         "nonzero",
         "mask",
-        "equal",
         "_linalg_check_errors",
         "lift_fresh",
     }
