@@ -54,7 +54,7 @@ def fit_calibration(
     fitting = screened[~rows.reserved]
     fitting = fitting if more is None else fitting.joined(task.screened(more))
     fitted, reserved = _fit(task, fitting, request, spread), rows[rows.reserved]
-    if factored is not None and not task.has_classes:
+    if factored is not None and task.correlated:
         widened = None if spread is None else screened[~rows.reserved][:EDGE_ROWS]
         factored = task.screened(factored)[~factored.reserved].distinct
         fitted = replace(fitted, covariance=_covariance(fitted, layout, factored, widened, request.earlier))

@@ -62,7 +62,7 @@ def test_another_horizon_is_said_to_be_one():
     with pytest.raises(gl.GAPAError, match=r"had the shape \(8, 1\).*recalibrate"):
         gapa(x).sample(3)
     gapa.model.shape = (10, 1)
-    with pytest.warns(gl.GAPAWarning, match="10 steps and the validation examples had 8"):
+    with pytest.raises(gl.GAPAError, match="10 steps, and the error bars reach 8"):
         gapa(x)
 
 

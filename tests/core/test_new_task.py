@@ -78,6 +78,6 @@ def test_a_new_task_is_fitted_saved_scored_and_written(outputs):
     assert float(prediction.variance.mean()) == pytest.approx(0.3, rel=0.15)
     scores = {name: float(metric(prediction, y)) for name, metric in metrics_for(prediction).items()}
     assert scores == {"nll": pytest.approx(float(-truth.log_prob(y).mean()), abs=0.01)}
-    table = prediction_table(prediction, None, level=0.9, conformal=False)
+    table = prediction_table(prediction, None, level=0.9, conformal=False, risk=None)
     assert table[0].to_pylist() == pytest.approx(truth.mean[:, 0].tolist(), rel=1e-4)
     assert outcomes(prediction, y)["target"].tolist() == y.flatten().tolist()

@@ -74,7 +74,7 @@ class Task:
     has_classes = False
     # Whether an example's outputs compete for one label.
     exclusive = False
-    # Whether a copula is fitted to the errors of an example's outputs.
+    # Whether errors are fitted together: those of an example's outputs, and those of different rows.
     correlated = False
 
     def __init_subclass__(cls, name: str | None = None) -> None:

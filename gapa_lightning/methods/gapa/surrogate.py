@@ -12,7 +12,7 @@ from torch import Tensor
 from gapa_lightning.core.prediction import AnyPrediction
 from gapa_lightning.errors import GAPAError
 
-# This share of a point's own noise keeps the covariance of repeated points invertible.
+# This share of a point's variance keeps the covariance of repeated points invertible.
 JITTER = 1e-5
 
 
@@ -47,7 +47,9 @@ class Surrogate(Model):
         own = prediction.variance.reshape(shape) / (1 + loadings.square().sum(-1))
         noise = observation_noise if isinstance(observation_noise, Tensor) else own * observation_noise
         shared = (loadings * own.sqrt()[..., None]).transpose(-2, -3)
-        covariance = shared @ shared.mT + torch.diag_embed((noise + JITTER * own).mT)
+        covariance = shared @ shared.mT + torch.diag_embed(
+            (noise + JITTER * prediction.variance.reshape(shape)).mT
+        )
         normals = [
             MultivariateNormal(mean[..., output].to(X), covariance[..., output, :, :].to(X))
             for output in output_indices or range(self.outputs)
