@@ -6,7 +6,7 @@ LAPLACE := laplace-torch curvlinops-for-pytorch backpack-for-pytorch einconv ein
 # pip compiles nothing, which saves a minute, so Python must keep what it compiles on import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint pytest test-projects test-oldest demo
+.PHONY: test lint pytest test-long test-projects test-oldest demo
 
 # Side by side, since mypy keeps only one core busy.
 test: .venv/installed
@@ -18,7 +18,11 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 pytest: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not long"
+
+# The tests that fit many models or start processes.
+test-long: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m long
 
 # The recipes for six other libraries, which never become dependencies.
 test-projects: .venv-projects/installed
@@ -26,10 +30,13 @@ test-projects: .venv-projects/installed
 
 # The floors of pyproject.toml. It needs micromamba. Its torch needs its own C++ library, and pip's pandas
 # would load the system's first.
+# Of the long tests it takes those that depend most on torch's and Lightning's versions.
+BY_VERSION := tests/test_ranks.py tests/compat/test_twins.py tests/callbacks/test_checkpoints.py \
+	tests/methods/gapa/test_export.py
 OLDEST := LD_LIBRARY_PATH=$(CURDIR)/.venv-oldest/lib OMP_NUM_THREADS=1 .venv-oldest/bin
 test-oldest: .venv-oldest/installed
-	$(OLDEST)/pytest -n 2 --dist worksteal
-	$(OLDEST)/pytest -n 2 tests/floors
+	$(OLDEST)/pytest -n 2 --dist worksteal -m "not long"
+	$(OLDEST)/pytest -n 2 tests/floors $(BY_VERSION)
 
 demo: .venv/installed
 	$(BIN)/python demo.py

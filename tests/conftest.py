@@ -21,6 +21,23 @@ SHORT_FIT = (
 )
 
 
+# These fit many models or start processes. `make test-long` runs them, so that `make test` stays quick.
+LONG = (
+    *("callbacks/test_checkpoints.py", "callbacks/test_projects.py", "cli/test_commands.py"),
+    *("cli/test_labelling.py", "compat/test_twins.py", "core/test_joint_outputs.py", "core/test_noise.py"),
+    *("core/test_repair.py", "datamodules/test_table_reading.py", "devices/test_nccl_rules.py"),
+    *("devices/test_second_device.py", "methods/gapa/test_architectures.py", "methods/gapa/test_export.py"),
+    *("methods/gapa/test_language_models.py", "methods/nngp/test_recalibration.py", "modules/test_frames.py"),
+    *("modules/test_laplace.py", "modules/test_nngp.py", "modules/test_trials.py", "test_docs.py"),
+    *("test_docstrings.py", "test_ranks.py"),
+)
+
+
+def pytest_itemcollected(item):
+    if item.nodeid.removeprefix("tests/").startswith(LONG):
+        item.add_marker("long")
+
+
 def pytest_collection_finish():
     # The collector would walk through all that was imported, again and again.
     gc.freeze()
