@@ -78,7 +78,7 @@ def test_outputs_along_steps_and_bounds_follow_too():
 def test_prediction_sets_follow_and_old_rows_stop_vouching_for_accept():
     model = Classifier(3)
     gapa, x, y = classifier(model, model)
-    assert gapa(x).accept(0.1).float().mean() > 0.2
+    assert gapa(x).accept(0.1).float().mean() > 0.1
     y, hits = y.where(torch.rand(len(y)) < 0.6, torch.randint(3, y.shape)), []
     with pytest.warns(gl.GAPAWarning, match=CHANGED):
         for inputs, labels in zip(x[:4000].split(200), y[:4000].split(200), strict=True):

@@ -59,15 +59,15 @@ def test_a_function_that_is_not_increasing_is_refused(function):
 
 
 def test_the_expected_value_is_right_under_a_fitted_skewed_law():
-    net, x = mlp(), torch.randn(6000, 3)
-    y = net(x).detach() + 0.3 * (torch.empty(6000, 1).exponential_() - 1)
+    net, x = mlp(), torch.randn(1600, 3)
+    y = net(x).detach() + 0.3 * (torch.empty(1600, 1).exponential_() - 1)
     gapa = gl.fit(
         net, loader(x[:200], y[:200]), loader(x[200:1400], y[200:1400], batch_size=600), joint=False
     )
-    mapped = pickle.loads(pickle.dumps(gapa(x[1400:]).map(torch.expm1)))
-    expected = (mapped.mean + mapped.bias + 1).mean() / y[1400:].exp().mean()
-    assert expected == pytest.approx(1, abs=0.025)
-    assert (mapped.mean + 1).mean() / y[1400:].exp().mean() < 0.955
+    plain = gapa(x[1400:1600])
+    mapped, drawn = pickle.loads(pickle.dumps(plain.map(torch.exp))), plain.sample(1000).exp().mean()
+    assert (mapped.mean + mapped.bias).mean() / drawn == pytest.approx(1, abs=0.012)
+    assert (plain.mean + plain.bias).exp().mean() / drawn < 0.975
 
 
 def test_a_list_of_levels_gives_a_quantile_for_each():
