@@ -33,4 +33,8 @@ def assert_good_sets(prediction, labels):
         prediction.prediction_set(0.9).gather(-1, torch.as_tensor(labels).long()[..., None]).float().mean()
     )
     print(f"\n{len(labels)} labels: coverage {covered:.1%}")
-    assert 0.86 <= covered <= 0.94
+    # A set always holds the most probable class, so it covers at least as often as that is right.
+    probs = prediction.probs
+    chosen = (probs > 0.5).long() if probs.shape == np.shape(labels) else probs.argmax(-1)
+    accuracy = (chosen == torch.as_tensor(labels)).float().mean()
+    assert 0.86 <= covered <= max(0.94, accuracy + 0.01)
