@@ -139,10 +139,10 @@ def test_an_endless_stream_is_read_as_far_as_training_read_it(data):
 def test_several_validation_loaders_all_count_and_test_loaders_are_scored_apart(data):
     module, (x, y) = Regressor(lr=0), data[1].dataset.tensors
     parts = [loader(x, y), loader(x, y + 5 * torch.randn_like(y))]
-    run = trainer(callbacks=[callback := gl.GAPACallback(calibrate_on=[0, 1])])
+    run = trainer(callbacks=[callback := gl.GAPACallback(calibrate_on=[0, 1], noise="gaussian")])
     run.fit(module, data[0], parts)
     gapa = callback.gapa
-    alone = [gl.fit(module, data[0], part)(x).variance.mean() for part in parts]
+    alone = [gl.fit(module, data[0], part, noise="gaussian")(x).variance.mean() for part in parts]
     assert gapa(x).variance.mean() == pytest.approx(float(sum(alone)) / 2, rel=0.3)
     scores = run.test(module, parts, verbose=False)
     for index, part in enumerate(parts):
