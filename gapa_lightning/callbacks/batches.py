@@ -39,7 +39,7 @@ class WatchedBatch:
         recording = self.step.recording
         calls = self.splitter.inputs(recording.raw, recording)
         parts = [Prediction._joined([predict_all(self.gapa, [inputs.map(torch.clone)])]) for inputs in calls]
-        base = Prediction._joined(parts)
+        base = parts[0] if len(parts) == 1 else Prediction._joined(parts)
         if not isinstance(base, RegressionPrediction):
             return Returned(base, base)
         sizes = [(inputs, len(part.mean)) for inputs, part in zip(calls, parts, strict=True)]

@@ -9,18 +9,13 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from gapa_lightning.core.prediction import Prediction
 from gapa_lightning.core.targets import IGNORED, UNLABELLED_PIXEL, aligned, is_one_hot
 from gapa_lightning.core.tasks import regression  # noqa: F401
-from gapa_lightning.core.tasks.base import TASKS, Task
+from gapa_lightning.core.tasks.base import TASKS as TASKS
 from gapa_lightning.core.tasks.classes import class_axes
 from gapa_lightning.errors import GAPAError
 
 TaskName = Literal["regression", "classification", "binary"]
-
-
-def task_of(prediction: Prediction) -> Task:
-    return next(task for task in TASKS.values() if isinstance(prediction, task.prediction_type))
 
 
 def infer_task(output: Tensor, target: Tensor) -> str:

@@ -38,6 +38,11 @@ class RawBatch:
         """For a step that draws at random. It is the same for any number of ranks."""
         return self.number if self.overall is None else self.overall
 
+    @property
+    def rows(self) -> int | None:
+        """The length of its first tensor."""
+        return next((len(tensor) for tensor in tensors_in(self.content)[:1] if tensor.ndim), None)
+
     def copied(self) -> "RawBatch":
         """A step may write into its batch, or pop its labels."""
         return replace(self, content=map_tensors(copy.copy(self.content), torch.clone))

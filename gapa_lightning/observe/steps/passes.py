@@ -15,7 +15,7 @@ from torchmetrics import Metric
 from gapa_lightning.compat.lightning import attach, isolate_rng, overrides
 from gapa_lightning.compat.stand_ins import StandInTrainer
 from gapa_lightning.compat.twins import is_a
-from gapa_lightning.core.containers import attributes_of, tensors_in
+from gapa_lightning.core.containers import attributes_of
 from gapa_lightning.observe.loading.reader import RawBatch
 from gapa_lightning.observe.steps.watching import ModuleCall, Recording, Watcher
 from gapa_lightning.observe.tracing.borrowing import borrowed, device_of
@@ -77,10 +77,10 @@ class StepRunner:
 
     def run_until_call(self, step: str, raw: RawBatch, module: str) -> Recording:
         """With no hooks, and only until the step hands `module` as many rows as the batch has."""
-        rows = {len(tensor) for tensor in tensors_in(raw.content)[:1] if tensor.ndim}
+        rows = raw.rows
 
         def stop(call: ModuleCall) -> None:
-            whole = any(tensor.ndim and len(tensor) in rows for tensor in call.inputs.tensors()[:1])
+            whole = any(tensor.ndim and len(tensor) == rows for tensor in call.inputs.tensors()[:1])
             if whole and call.module == module and not call.from_weights:
                 raise _CallFound
 

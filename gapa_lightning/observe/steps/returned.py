@@ -65,7 +65,7 @@ def describe(
         way = _Way(node, base, _sources(node, base.mean, numbers, network, recording.calls, made))
         way.check_reach([node for call in own if call.from_weights for node in call.returned])
         with suppress(RuntimeError, IndexError, ValueError):
-            found += [] if recording.is_random else way.described(tensor, recording.batch_rows)
+            found += [] if recording.is_random else way.described(tensor, recording.raw.rows)
     if same := [part for part in found if _is_unchanged(part, base)]:
         return Returned(base, same[0])
     if found and all(
@@ -86,7 +86,7 @@ def _ids(
     call: ModuleCall, recording: Recording, calls: list[tuple[Inputs, int]], numbers: Tensor
 ) -> Tensor | None:
     """The prediction's entries that this call of the step computes again."""
-    (inputs, rows), start = unrepeated(call.inputs, recording.batch_rows), 0
+    (inputs, rows), start = unrepeated(call.inputs, recording.raw.rows), 0
     for other, count in calls:
         if not call.from_weights and same_values(inputs, other):
             own = numbers[start : start + count]

@@ -220,7 +220,7 @@ class Splitter:
         for call in own or (calls[:1] if self.call.inputs_from == "first" else []):
             inputs = call.inputs
             if recording.step == "predict_step":
-                inputs = unrepeated(inputs, recording.batch_rows)[0]
+                inputs = unrepeated(inputs, recording.raw.rows)[0]
             call = replace(call, inputs=Inputs((*inputs.args, *operands), inputs.kwargs))
             if not any(same_values(call.inputs, other.inputs) for other in found):
                 found.append(call)
@@ -261,5 +261,5 @@ class Splitter:
         """Several calls may each take a share of the rows. Then their rows add up to those of the result."""
         calls = self._made(recording)
         rows = sum(len(torch.atleast_1d(node.value)) for call in calls for node in [*call.returned][:1])
-        whole = {recording.rows, *(len(t) for t in tensors_in(recording.raw.content)[:1] if t.ndim)}
+        whole = {recording.rows, recording.raw.rows}
         return [call.inputs for call in calls] if len(calls) == 1 or rows in whole else []

@@ -66,10 +66,6 @@ class Recording:
     is_random: bool = False
     error: Exception | None = None
 
-    @property
-    def batch_rows(self) -> int | None:
-        return next((len(tensor) for tensor in tensors_in(self.raw.content)[:1] if tensor.ndim), None)
-
 
 @contextmanager
 def replaced(module: nn.Module, name: str, method: Callable[..., Any]) -> Iterator[None]:

@@ -107,9 +107,6 @@ class SiteFinder(Tracer):
                 self.layers[next(reversed(self.layers))] = self.layer
         return result
 
-    def _owner(self) -> str:
-        return self.names.get(self._caller().get("self"), "")  # type: ignore[arg-type]
-
     def _occasional_name(self, func: Any) -> str | None:
         name = function_name(func)
         return name if name not in ALWAYS_SITES and name not in LINEAR and is_pointwise(name) else None

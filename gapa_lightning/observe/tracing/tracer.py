@@ -165,12 +165,11 @@ class Tracer(TorchFunctionMode):
         else:
             result = func(*args, **kwargs)
         if (self.turns or self.of_results) and (func in CELLS or is_layer(func, args)):
-            self.latest_owner = self.names.get(self._caller().get("self"), "")  # type: ignore[arg-type]
+            self.latest_owner = self._owner()
             if self.of_results and func not in CELLS:
                 self._record_result(self._next_key(function_name(func) + RESULT, self._caller()), result)
         if func is F.embedding and len(args) > 1:
-            owner = self.names.get(self._caller().get("self"), "")  # type: ignore[arg-type]
-            self.lookups.append((f"{owner} {tuple(args[1].shape)}", args[0], len(args[1])))
+            self.lookups.append((f"{self._owner()} {tuple(args[1].shape)}", args[0], len(args[1])))
         elif func in HEADS:
             self.head = args[:2] if self.recording and len(args) > 1 else None
         elif func in FUSED:
@@ -210,6 +209,9 @@ class Tracer(TorchFunctionMode):
                     return variables
             frame = frame.f_back
         return {}
+
+    def _owner(self) -> str:
+        return self.names.get(self._caller().get("self"), "")  # type: ignore[arg-type]
 
     def _next_key(self, function: str, caller: dict[str, Any]) -> SiteKey:
         module = self.names[caller["self"]] if caller else ""
