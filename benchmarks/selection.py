@@ -16,10 +16,14 @@ from benchmarks.six_tables import fitted, parser, report, table, train, trained
 from gapa_lightning.datamodules import MNISTDataModule
 
 ROUND, ROUNDS, VALIDATION, POOL, TEST, STEPS = 128, 3, 200, 5000, 6000, 400
-RANDOM_SIZES = (128, 512, 1024)
+RANDOM_SIZES = (128, 512, 1024, 2048)
 
 
 def by_gapa(model, labelled, validation, pool, count):
+    return fitted(model, labelled, validation).select(pool, count, labelled=labelled[0])
+
+
+def by_gapa_alone(model, labelled, validation, pool, count):
     return fitted(model, labelled, validation).select(pool, count)
 
 
@@ -30,6 +34,9 @@ def by_lcmd(model, labelled, validation, pool, count):
     data = {"train": TensorFeatureData(labelled[0]), "pool": TensorFeatureData(pool)}
     models, sketch = [model.requires_grad_()], [("rp", [512])]
     return select_batch(count, models, data, labelled[1], "grad", sketch, "lcmd", verbosity=0)[0]
+
+
+OURS = {"select": by_gapa, "select, without labelled": by_gapa_alone}
 
 
 def by_entropy(model, labelled, validation, pool, count):
@@ -65,9 +72,9 @@ def curves(name, seed, strategies, sizes=RANDOM_SIZES):
 def tables(args):
     rows, found = {}, {}
     for name in args.tables:
-        runs = [curves(name, seed, {"select": by_gapa, "LCMD": by_lcmd}) for seed in args.seeds]
+        runs = [curves(name, seed, OURS | {"LCMD": by_lcmd}) for seed in args.seeds]
         found[name] = mean = {label: np.mean([run[label] for run in runs], 0) for label in runs[0]}
-        rows[name, 0] = {"random": mean["random"][1], "LCMD": mean["LCMD"][-1], "select": mean["select"][-1]}
+        rows[name, 0] = {label: errors[1 if label == "random" else -1] for label, errors in mean.items()}
         falling = np.log(np.minimum.accumulate(mean["random"]))
         matched = np.interp(-np.log(mean["select"][-1]), -falling, np.log(RANDOM_SIZES))
         rows[name, 0]["random labels to match"] = np.exp(matched)
@@ -113,11 +120,11 @@ def main():
     options.add_argument("--speed", action="store_true", help="time 1,000 of 100,000 rows instead")
     args = options.parse_args()
     if args.mnist:
-        report({("mnist", s): digits(s, {"entropy": by_entropy, "select": by_gapa}) for s in args.seeds}, 2)
+        report({("mnist", s): digits(s, {"entropy": by_entropy} | OURS) for s in args.seeds}, 2)
     elif args.speed:
         model, (training, validation, _) = trained("arm", 0)
         gapa, start = fitted(model, training, validation), time.process_time()
-        gapa.select(2 * torch.rand(100_000, 6) - 1, 1000)
+        gapa.select(2 * torch.rand(100_000, 6) - 1, 1000, labelled=training[0])
         print(f"1,000 of 100,000 rows: {time.process_time() - start:.1f} s")
     else:
         tables(args)

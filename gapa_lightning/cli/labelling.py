@@ -47,6 +47,7 @@ class LabellingTrainer(Trainer):
         input: str,
         count: int,
         ckpt_path: str,
+        labelled: str | None = None,
         output: str = "chosen.csv",
     ) -> None:
         """Writes the rows of a table that are most worth labelling, the best first.
@@ -57,12 +58,14 @@ class LabellingTrainer(Trainer):
             input: The table of rows to choose from. It needs no target, and may be larger than memory.
             count: Number of rows to choose.
             ckpt_path: The run's checkpoint.
+            labelled: A table of the rows that have labels already, such as the run's own. It makes for a
+                better choice.
             output: The .csv or .parquet file, which must not exist.
         """
         check_format(path := _unused(output, "select"))
         calibrated, table = self._calibrated(model, datamodule, ckpt_path, "select")
         with TableWriter(path) as file:
-            file.write(table.cells_at(input, calibrated.select(input, count).numpy()))
+            file.write(table.cells_at(input, calibrated.select(input, count, labelled=labelled).numpy()))
         rank_zero_info(f"Wrote {count:,} rows to label to {path}")
 
     def update(

@@ -30,7 +30,7 @@ from gapa_lightning.core.prediction import AnyPrediction, Prediction, Regression
 from gapa_lightning.core.prediction.base import NEEDS_REPAIR
 from gapa_lightning.core.ranks import Ranks
 from gapa_lightning.core.rows import Inputs, Rows
-from gapa_lightning.core.selection import Pool
+from gapa_lightning.core.selection import select
 from gapa_lightning.core.tasks.base import Request
 from gapa_lightning.core.widening import Widening
 from gapa_lightning.errors import GAPAError
@@ -262,14 +262,16 @@ class Calibrated(ABC):
             )
             return self._with(calibration.to(method.device))._reading(table)
 
-    def select(self, pool: Any, count: int) -> Tensor:
-        """Choose the rows to label next: those that tell most about the whole pool, and unlike each other.
+    def select(self, pool: Any, count: int, *, labelled: Any = None) -> Tensor:
+        """Choose the rows to label next: unlike each other and the training rows, and like many in the pool.
 
         Args:
             pool: A tensor of inputs, or any iterable of batches like the validation loader's, with or without
                 their targets. It is read once, and may be larger than memory. After a fit on a table, also a
                 DataFrame.
             count: How many rows to choose.
+            labelled: The rows that have labels already, in any of those forms. A calibration knows only
+                roughly where they lie, so they make for a better choice.
 
         Returns:
             `(count,)` distinct positions in the pool, best first. Positions are in the loader's order, or its
@@ -287,27 +289,29 @@ class Calibrated(ABC):
         """
         if not isinstance(count, Integral) or count < 1:
             raise GAPAError(f"count is {count!r}. Pass a whole number of at least 1.")
-        pool = needed(self._table).inputs(pool) if is_table(pool) else pool
+        progress = sys.stderr.isatty()
+        known = None if labelled is None else self._loadings(labelled, progress)
         with torch.inference_mode(False):
-            method, calibration = self._method(), self._request().earlier
-            covariance = (calibration and calibration.covariance) or Covariance.plain()
-            covariance, has_classes = covariance.whole(), method.layout.task.has_classes
-            rows, progress = Pool(int(count), has_classes), sys.stderr.isatty()
-            method.all_factors = True
-            calls = _in_parts(pool, method.device) if hasattr(pool, "shape") else self._calls(pool)
-            for inputs in tqdm(calls, "GAPA: reading the pool", leave=False, disable=not progress):
-                inputs = self._converted(inputs)
-                with method.running():
-                    measured = method.measure(inputs)
-                    if (factors := measured.measurement.factors) is None:
-                        raise no_covariance_error("select")
-                    classes = (
-                        calibration and method.predicted(calibration, measured, inputs)
-                        if has_classes
-                        else None
-                    )
-                    rows.add(label_loadings(covariance, factors, classes))
-            return rows.chosen(progress)
+            return select(self._loadings(pool, progress), int(count), known, progress)
+
+    def _loadings(self, rows: Any, progress: bool) -> Iterator[Tensor]:
+        """For each batch, what its labels would tell."""
+        rows = needed(self._table).inputs(rows) if is_table(rows) else rows
+        method, calibration = self._method(), self._request().earlier
+        covariance = ((calibration and calibration.covariance) or Covariance.plain()).whole()
+        method.all_factors, has_classes = True, method.layout.task.has_classes
+        calls = _in_parts(rows, method.device) if hasattr(rows, "shape") else self._calls(rows)
+        for inputs in tqdm(calls, "GAPA: reading rows", leave=False, disable=not progress):
+            inputs = self._converted(inputs)
+            with method.running():
+                measured = method.measure(inputs)
+                if (factors := measured.measurement.factors) is None:
+                    raise no_covariance_error("select")
+                classes = (
+                    calibration and method.predicted(calibration, measured, inputs) if has_classes else None
+                )
+                loadings = label_loadings(covariance, factors, classes)
+            yield loadings
 
     def save(self, path: StrPath) -> None:
         """Write what was fitted, without a network's weights.

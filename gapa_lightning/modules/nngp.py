@@ -166,11 +166,14 @@ class NNGPModule(PredictorModule):
         """As `NNGP.update`, for a loader or a pair `(x, y)`. It returns a new module."""
         return super().update(self._labelled(loader), missing=missing)
 
-    def select(self, pool: Any, count: int) -> Tensor:
+    def select(self, pool: Any, count: int, *, labelled: Any = None) -> Tensor:
         """As `NNGP.select`: the positions of the `count` rows to label next, in a tensor or a loader."""
-        if not is_table(pool) and not hasattr(pool, "shape"):
-            pool = (inputs.tensors()[0] for inputs in read_calls(self._with_hooks, "regression", pool))
-        return super().select(pool, count)
+        return super().select(self._inputs(pool), count, labelled=self._inputs(labelled))
+
+    def _inputs(self, rows: Any) -> Any:
+        if rows is None or is_table(rows) or hasattr(rows, "shape"):
+            return rows
+        return (inputs.tensors()[0] for inputs in read_calls(self._with_hooks, "regression", rows))
 
     def _labelled(self, loader: Any) -> Any:
         return loader if is_table(loader) else read_pair(loader, self._with_hooks)

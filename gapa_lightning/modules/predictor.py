@@ -107,17 +107,18 @@ class PredictorModule(EitherModule):
         """
         return self._around(self._calibrated.update(loader, missing=missing))
 
-    def select(self, pool: Any, count: int) -> Tensor:
+    def select(self, pool: Any, count: int, *, labelled: Any = None) -> Tensor:
         """Choose the rows to label next, as `GAPA.select` does.
 
         Args:
             pool: A tensor of inputs, or a loader with or without targets.
             count: How many rows to choose.
+            labelled: The rows that have labels already, which make for a better choice.
 
         Returns:
             `(count,)` distinct positions in the pool, best first.
         """
-        return self._calibrated.select(pool, count)
+        return self._calibrated.select(pool, count, labelled=labelled)
 
     # What was fitted travels in the state dict, whatever its shapes turn out to be. So it reaches
     # checkpoints, and the parent process after ddp_spawn.

@@ -94,6 +94,8 @@ def test_select_writes_the_pools_own_rows_in_the_order_chosen(gapa, new_run, mon
     assert list(chosen) == list(pool) and chosen["note"].eq("'=A1").all()
     with pytest.raises(SystemExit, match="select replaces nothing"):
         gapa(*select)
+    gapa(*select, "--labelled", "chosen.csv", "--output", "next.csv")
+    assert not pd.read_csv("next.csv")["id"].isin(chosen["id"]).any()
 
 
 def test_updates_build_on_one_another_and_replace_nothing(shown, new_run):

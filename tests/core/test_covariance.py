@@ -167,30 +167,37 @@ def test_a_file_holds_one_direction_for_each_ten_rows_of_an_update():
     assert updates["directions"].shape[2] == 3
 
 
-def test_the_greedy_choice_is_that_of_a_search_by_brute_force():
-    loadings, chosen = torch.randn(40, 6).double(), []
-    moment = loadings.T @ loadings
-
-    def left(picked):
-        return float(torch.linalg.solve(torch.eye(6) + loadings[picked].T @ loadings[picked], moment).trace())
-
-    for _ in range(10):
-        chosen.append(min(set(range(40)) - set(chosen), key=lambda row: left([*chosen, row])))
-    assert selection.greedy(loadings.float(), moment, 10).tolist() == chosen
+def test_the_choice_is_that_of_clustering_afresh_for_each_row():
+    points, centres, chosen = torch.randn(60, 6).double(), torch.randn(3, 6).double(), []
+    for _ in range(20):
+        distance, cluster = torch.cdist(points, torch.cat([centres, points[chosen]])).min(1)
+        largest = max(cluster.unique(), key=lambda number: distance[cluster == number].square().sum())
+        chosen.append(int(distance.where(cluster == largest, 0).argmax()))
+    assert selection.furthest_in_largest_clusters(points, centres, 20).tolist() == chosen
 
 
-def test_chosen_rows_are_unlike_each_other_and_the_pool_may_be_a_stream(monkeypatch):
+def test_chosen_rows_are_unlike_each_other_and_the_pool_may_be_a_stream():
     gapa = fitted()
     pool = 1.5 * torch.randn(8, 3).repeat_interleave(50, 0) + 0.01 * torch.randn(400, 3)
     chosen = gapa.select(pool, 12)
     assert len(chosen.unique()) == 12 and len((chosen // 50).unique()) >= 6
-    assert torch.equal(gapa.select(loader(pool, torch.zeros(400, 1), shuffle=True), 3), chosen[:3])
-    assert torch.equal(gapa.select(pool.numpy().astype(np.float64), 3), chosen[:3])
+    assert torch.equal(gapa.select(loader(pool, torch.zeros(400, 1), shuffle=True), 12), chosen)
+    assert torch.equal(gapa.select(pool.numpy().astype(np.float64), 12), chosen)
+    assert torch.equal(gapa.select(iter(pool.split(30)), 12), chosen)
     first = pool[chosen[0] // 50 * 50 :][:50]
-    assert gapa.update([(first, gapa(first).sample(1)[0])]).select(pool, 1) // 50 != chosen[0] // 50
-    monkeypatch.setattr(selection, "CANDIDATES", 64)
-    assert len((gapa.select(iter(pool.split(30)), 12) // 50).unique()) >= 6
-    assert sorted(gapa.select(pool[:5], 5).tolist()) == [0, 1, 2, 3, 4]
+    assert gapa.update([(first, gapa(first).sample(1)[0])]).select(pool, 12)[0] // 50 != chosen[0] // 50
+    assert sorted(gapa.select(pool[[0] * 5], 5).tolist()) == [0, 1, 2, 3, 4]
+
+
+def test_the_choice_keeps_away_from_labelled_rows(monkeypatch):
+    monkeypatch.setattr(selection, "CANDIDATES", 200)
+    centres = 1.5 * torch.randn(8, 3)
+    pool = centres.repeat_interleave(50, 0) + 0.01 * torch.randn(400, 3)
+    done = fitted().select(pool, 8, labelled=centres[:0])[:3] // 50
+    for labelled in (centres[done], loader(centres[done], torch.zeros(3, 1))):
+        assert not torch.isin(fitted().select(pool, 3, labelled=labelled) // 50, done).any()
+    with pytest.raises(GAPAError, match="row 1 of the labelled rows"):
+        fitted().select(pool, 3, labelled=centres.index_fill(0, torch.tensor(1), math.nan))
 
 
 def test_a_bad_count_or_pool_is_refused():

@@ -54,6 +54,8 @@ def test_a_modules_hooks_also_reach_the_rows_of_an_update_and_of_a_pool():
     expected = module.nngp.update((x + 2, y / 2))(x)
     torch.testing.assert_close(module.update(loader(x, y))(x).bias, expected.bias)
     assert module.select(loader(x, y), 5).equal(module.nngp.select(x + 2, 5))
+    chosen = module.select(loader(x, y), 5, labelled=loader(x[:9], y[:9]))
+    assert chosen.equal(module.nngp.select(x + 2, 5, labelled=x[:9] + 2))
 
 
 def test_a_module_reads_new_rows_as_its_fit_did_and_refuses_another_gps_file():
