@@ -18,6 +18,7 @@ from gapa_lightning.modules.best_epoch import BestEpoch
 from gapa_lightning.modules.folds import Folds, TrainingRows
 from gapa_lightning.modules.recipes import (
     CLASS_SHRINKAGE,
+    COOL_DOWN,
     DEFAULT_EPOCHS,
     DEFAULT_STEPS,
     PATIENCE,
@@ -53,7 +54,7 @@ class BackboneModule(EitherModule):
         schedule: "cosine" decays the learning rate to zero over the run, and "constant" keeps it.
         steps: Number of optimiser steps, where the Trainer has neither `max_steps` nor `max_epochs`. By
             default 200 epochs, but at most 10,000 steps, or 20,000 for "plain". "table" stops sooner if
-            it overfits.
+            it gets no better.
         weight_variance: σ_w². Weights start as N(0, σ_w² / inputs), as in the network whose limit is the
             NNGP. By default they start as torch's do.
         bias_variance: σ_b². Biases start as N(0, σ_b²). By default they start as torch's do.
@@ -84,6 +85,7 @@ class BackboneModule(EitherModule):
     recipe = "plain"
     _best: BestEpoch | None = None
     _folds: Folds | None = None
+    _cooling = range(0)
     _shrinkage = SHRINKAGE
 
     def __init__(
@@ -268,6 +270,7 @@ class BackboneModule(EitherModule):
         self._total_steps = min(limit for limit in limits if limit > 0)
         self._first_step, self._left_out = self.global_step, torch.zeros(2, device=self.device)
         self._best = BestEpoch(self.parameters()) if self.recipe == "table" else None
+        self._cooling = range(0)
 
     def on_train_batch_start(self, *_: Any) -> None:
         if self._best is not None:
@@ -282,6 +285,8 @@ class BackboneModule(EitherModule):
             decay = (1 + math.cos(math.pi * min(1, self.global_step / self._total_steps))) / 2
             if self.recipe == "table":
                 decay *= min(1, (self.global_step + 1) / (WARM_UP * self._total_steps + 1))
+            if self._cooling:
+                decay *= max(0, self._cooling.stop - self.global_step) / len(self._cooling)
             optimizer.param_groups[0]["lr"] = self.learning_rate * decay
 
     def on_train_batch_end(self, *_: Any) -> None:
@@ -302,7 +307,11 @@ class BackboneModule(EitherModule):
             self._left_out = torch.zeros(2, device=self.device)
             # A subclass's own training_step or forward scores no rows, and its last epoch is kept.
             best.after_epoch(total / max(rows, 1))
-            trainer.should_stop |= self._may_stop and best.is_overfitting(PATIENCE * self._total_steps)
+            if self._may_stop and not self._cooling and best.has_stalled(PATIENCE * self._total_steps):
+                steps = 1 if best.is_overfitting else math.ceil(COOL_DOWN * best.steps)
+                self._cooling = range(self.global_step, self.global_step + steps)
+        if self._cooling and self.global_step >= self._cooling[-1]:
+            trainer.should_stop = True
         if ended or trainer.should_stop:
             best.show()
 

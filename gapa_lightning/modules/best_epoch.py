@@ -10,6 +10,8 @@ from torch import Tensor
 AVERAGED_STEPS = 50
 # Multiples of the lowest loss. Within the first a later epoch wins, as a mean overfits after its members.
 AS_GOOD, CLEARLY_WORSE = 1.03, 1.1
+# A loss must fall to this multiple to count as progress.
+PROGRESS = 0.995
 
 
 class BestEpoch:
@@ -21,8 +23,8 @@ class BestEpoch:
         self.average = [w.to(torch.promote_types(w.dtype, torch.float32)) for w in _copies(self.weights)]
         self.best: list[Tensor] = []
         self.trained: list[Tensor] = []
-        self.steps, self.best_step = 0, 0
-        self.best_loss, self.last_loss = math.inf, math.inf
+        self.steps, self.progress_step = 0, 0
+        self.best_loss = self.last_loss = self.progress_loss = math.inf
 
     @torch.no_grad()
     def after_step(self) -> None:
@@ -31,15 +33,19 @@ class BestEpoch:
             average.lerp_(weight.to(average.dtype), max(1 / AVERAGED_STEPS, 4 / (self.steps + 3)))
 
     def after_epoch(self, loss: float) -> None:
-        self.last_loss = loss
-        if loss <= self.best_loss:
-            self.best_loss, self.best_step = loss, self.steps
+        self.last_loss, self.best_loss = loss, min(self.best_loss, loss)
+        if loss <= PROGRESS * self.progress_loss:
+            self.progress_loss, self.progress_step = loss, self.steps
         if loss <= AS_GOOD * self.best_loss:
             self.best = _copies(self.average)
 
-    def is_overfitting(self, patience: float) -> bool:
-        """Whether the loss is clearly above its best, `patience` steps after it."""
-        return self.steps - self.best_step > patience and self.last_loss > CLEARLY_WORSE * self.best_loss
+    def has_stalled(self, patience: float) -> bool:
+        """Whether there was no progress in the later half of the steps, and in `patience` steps."""
+        return self.steps - self.progress_step > max(self.progress_step, patience)
+
+    @property
+    def is_overfitting(self) -> bool:
+        return self.last_loss > CLEARLY_WORSE * self.best_loss
 
     def show(self) -> None:
         # Part of an epoch has no loss to compare. It counts if the last whole one was the best.

@@ -100,6 +100,20 @@ def test_on_noise_it_stops_early_and_saves_its_best_epoch_whatever_the_validatio
     assert torch.equal(saved(x), module(x)) and torch.equal(modules[0](x), module(x))
 
 
+def test_a_run_that_gets_no_better_cools_down_and_ends_and_one_that_does_goes_on():
+    class Rates(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            rates.append(trainer.optimizers[0].param_groups[0]["lr"])
+
+    x, steps = torch.rand(3000, 1), []
+    for noise in (0.0, 1.0):
+        rates, run = [], trainer(callbacks=[Rates()])
+        run.fit(module := small(), loader(x, 3 * x + noise * torch.randn_like(x), 3000))
+        steps.append(run.global_step)
+        assert rates[-1] < 0.2 * max(rates) and (module(x) - 3 * x).square().mean().sqrt() < 0.15
+    assert steps[0] == 200 and steps[1] < 100
+
+
 def test_the_penalty_for_classes_overfits_useless_columns_less_than_that_for_numbers(monkeypatch):
     x = torch.rand(2400, 8)
     labels = (torch.rand(2400) < torch.where(x[:, 0] > 0.5, 0.85, 0.15)).long()
