@@ -8,6 +8,7 @@ import argparse
 import logging
 import warnings
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,9 @@ def fit(table, model, seed, **options):
     )
     module, callbacks = (gl.BackboneModule(), [callback]) if model == "network" else (gl.NNGPModule(), [])
     # Validation between epochs only logs scores.
-    Trainer(callbacks=callbacks, check_val_every_n_epoch=10**6, **quiet).fit(module, data)
+    Trainer(callbacks=callbacks, check_val_every_n_epoch=10**6, default_root_dir="runs", **quiet).fit(
+        module, data
+    )
     return callback.gapa if callbacks else module.nngp, data
 
 
@@ -86,8 +89,44 @@ def timed_tables():
     yield "Births", past, future, "births", future.date < "1985", {}
 
 
-def later_months(model, seed):
-    for name, past, future, target, near, options in timed_tables():
+def other_periods():
+    """Likewise. The first fifth of each future is near."""
+    homes = load("ggplot2", "txhousing").dropna()
+    homes = homes[homes.city.isin(homes.city.value_counts().index[:12])].sort_values("date", kind="stable")
+    stations = ["ridership", "Austin", "Clark_Lake", "Belmont", "Monroe", "temp", "percip", "date"]
+    for name, table, target, years, options in (
+        ("Births", load("mosaicData", "Births")[["date", "births"]], "births", (1969, 1974, 1979, 1984), {}),
+        (
+            "BirthsSSA",
+            load("mosaicData", "BirthsSSA")[["date", "births"]],
+            "births",
+            (2000, 2004, 2008, 2012),
+            {},
+        ),
+        ("Chicago", load("modeldata", "Chicago")[stations], "ridership", (2001, 2004, 2007, 2010), {}),
+        (
+            "Texas",
+            homes[["city", "date", "month", "median", "inventory"]],
+            "median",
+            (2000, 2005, 2010, 2015),
+            {"time": "date"},
+        ),
+    ):
+        period = np.searchsorted(years, table["date"].astype(str).str[:4].astype(int), side="right")
+        for number in (1, 2):
+            past, future = table[period == number], table[period == number + 1]
+            yield (
+                f"{name} {years[number]}",
+                past,
+                future,
+                target,
+                future["date"].rank(pct=True) <= 0.2,
+                options,
+            )
+
+
+def later_months(model, seed, tables=timed_tables):
+    for name, past, future, target, near, options in tables():
         calibrated, data = fit(past, model, seed, target=target, **options)
         unwidened = calibrated._with(replace(calibrated._request().earlier, widening=None))
         for kind, bars in (("widened", calibrated), ("unwidened", unwidened)):
@@ -113,6 +152,7 @@ def small_table(model, seed):
 
 def main():
     parts = {"entities": entities, "time": later_months, "small": small_table}
+    parts["periods"] = partial(later_months, tables=other_periods)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", default=list(parts), choices=parts)
     parser.add_argument("--models", nargs="+", default=["network", "nngp"], choices=["network", "nngp"])

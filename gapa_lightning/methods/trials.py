@@ -93,7 +93,10 @@ class Trials:
                 unit / unit.new_tensor([errors.size() for errors in Errors.of(val.output, val.target)]) ** 2
             )
         if widening.growth is not None:
-            widening = replace(widening, growth=unit * widening.growth)
+            growth = unit * widening.growth
+            if not has_classes:
+                growth[1] += _trend(widening, calibration, method, self.x.to(method.device))
+            widening = replace(widening, growth=growth)
         if widening.new_entity is not None and widening.entity_inputs is not None:
             # The method may see by itself that these rows are unfamiliar.
             x = self.x.index_fill(1, widening.entity_inputs, 0).to(method.device)
@@ -105,6 +108,16 @@ class Trials:
 
 
 NO_TRIALS = Trials()
+
+
+def _trend(widening: Widening, calibration: Calibration, method: Method, x: Tensor) -> Tensor:
+    """The squared change that the model predicts over one more span of time. Such a trend may stop."""
+    column = torch.tensor(widening.time_input, device=x.device)
+    now, later = (
+        method.predict(calibration, Inputs((x.index_fill(1, column, widening.last + ahead),))).mean
+        for ahead in (0, widening.span / 2)
+    )
+    return (2 * (later - now)).double().reshape(len(x), -1).square().mean(0).cpu()
 
 
 def _ranked_like(values: Tensor, others: Tensor) -> Tensor:

@@ -87,6 +87,19 @@ def test_error_bars_widen_after_the_last_time_until_labels_arrive(kind):
         assert "on rows drawn at random from houses.csv, where week is" in page and "<h2>Backtest" in page
 
 
+def test_a_trend_that_the_model_carries_on_may_stop():
+    """The backtest sees only the trend, which it predicts well."""
+
+    def levelling(first, last):
+        table = drifting(first, last)
+        return table.assign(y=table["y"] - 6 * np.sin(table["week"] / 7) + 0.5 * table["week"].clip(upper=49))
+
+    calibrated, encoded, _ = fit("nngp", levelling(0, 50), time="week")
+    x, y = encoded(levelling(50, 90))
+    assert (calibrated(x).mean - y)[-50:].mean() > 10
+    assert Coverage()(unwidened(calibrated)(x), y) < 0.4 and Coverage()(calibrated(x), y) > 0.9
+
+
 @pytest.mark.parametrize("kind", ["network", "nngp"])
 def test_known_and_new_entities_each_get_error_bars_that_hold(kind):
     calibrated, encoded, report = fit(kind, stores(0, 30, 20))
