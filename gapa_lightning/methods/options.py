@@ -45,7 +45,7 @@ class CalibrationOptions:
             tuple, or a column or a slice of a single tensor. A list picks one after another, with a number on
             a tensor's last axis, and a function takes the result. By default the part that the loss reads.
         calibrate_on: The index or key of the validation loader to calibrate on, or a list of them. By
-            default all are pooled.
+            default all are pooled, and refused if their errors clearly differ.
     """
 
     noise: LawName = "learned"

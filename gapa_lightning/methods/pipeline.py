@@ -271,7 +271,7 @@ class Calibrated(ABC):
                 DataFrame.
             count: How many rows to choose.
             labelled: The rows that have labels already, in any of those forms. A calibration knows only
-                roughly where they lie, so they make for a better choice.
+                roughly where they lie, so they make for a better choice where targets have little noise.
 
         Returns:
             `(count,)` distinct positions in the pool, best first. Positions are in the loader's order, or its
@@ -332,7 +332,7 @@ class Calibrated(ABC):
 
     def _opened(self, path: StrPath) -> Self:
         """The same model with the calibration in a file that `save` wrote."""
-        otherwise = f"is no calibration for {type(self).__name__}. Pass a file from this run's recalibrate."
+        otherwise = f"is no calibration for {type(self).__name__}. Pass one from update or recalibrate."
         content = upgraded(read_torch_file(path), self._format, str(path), otherwise)
         table = self._table and self._table.continuing(content.get("trained_table"))
         return self._restored(content, str(path))._reading(table)

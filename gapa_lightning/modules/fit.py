@@ -44,7 +44,7 @@ def fit(
         val_loader: At least 10 rows that it was not trained on, and better some hundreds. They set the size
             and shape of the error bars.
         method: "free" needs one pass over the data. "variational" also trains the GPs, which takes longer
-            and gives sharper error bars.
+            and can give slightly sharper error bars.
         steps: Largest number of optimiser steps for `method="variational"`, which may stop earlier. By
             default 1,000.
         **options: Those of `GAPAOptions`.
