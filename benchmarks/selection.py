@@ -16,7 +16,7 @@ from benchmarks.six_tables import fitted, parser, report, table, train, trained
 from gapa_lightning.datamodules import MNISTDataModule
 
 ROUND, ROUNDS, VALIDATION, POOL, TEST, STEPS = 128, 3, 200, 5000, 6000, 400
-RANDOM_SIZES = (128, 512, 1024, 2048)
+RANDOM_SIZES = (128, 256, 384, 512, 1024, 2048)
 
 
 def by_gapa(model, labelled, validation, pool, count):
@@ -72,9 +72,9 @@ def curves(name, seed, strategies, sizes=RANDOM_SIZES):
 def tables(args):
     rows, found = {}, {}
     for name in args.tables:
-        runs = [curves(name, seed, OURS | {"LCMD": by_lcmd}) for seed in args.seeds]
+        runs = [curves(name, seed, OURS | {"bmdal-reg": by_lcmd}) for seed in args.seeds]
         found[name] = mean = {label: np.mean([run[label] for run in runs], 0) for label in runs[0]}
-        rows[name, 0] = {label: errors[1 if label == "random" else -1] for label, errors in mean.items()}
+        rows[name, 0] = {label: errors[ROUNDS] for label, errors in mean.items()}
         falling = np.log(np.minimum.accumulate(mean["random"]))
         matched = np.interp(-np.log(mean["select"][-1]), -falling, np.log(RANDOM_SIZES))
         rows[name, 0]["random labels to match"] = np.exp(matched)
@@ -86,8 +86,10 @@ def tables(args):
             for label, errors in mean.items():
                 sizes = RANDOM_SIZES if label == "random" else ROUND * np.arange(1, ROUNDS + 2)
                 axis.plot(sizes, errors, marker=".", label=label)
-            axis.set(title=name.title(), xlabel="Labels", ylabel="Test RMSE")
-        axes[0, 0].legend()
+            axis.set(title=name.title(), xlabel="Labels", ylabel="Test RMSE", xscale="log")
+            axis.set_xticks(ticks := [128, 256, 512, 1024, 2048], ticks)
+            axis.minorticks_off()
+        axes[0, 0].figure.legend(*axes[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
         plt.savefig(args.picture, dpi=80)
 
 

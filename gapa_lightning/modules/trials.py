@@ -50,7 +50,8 @@ def network_trials(
         first = val.first_examples()[0]
         seen = [part[0].flatten() for part in (*first.inputs.tensors(), first.target)]
         if len(seen) == 2 and all(part.equal(own.to(part)) for part, own in zip(seen, rows[0], strict=True)):
-            return _table_trials(loaders_of(train), loaders_of(val), partial(networks, steps=steps), members)
+            found = _table_trials(loaders_of(train), loaders_of(val), partial(networks, steps=steps), members)
+            return found if found.x is None else replace(found, x=found.x.to(seen[0].dtype))
         if rows.time_input is not None or rows.entity_inputs:
             warnings.warn(
                 "The model's inputs or targets are not the table's own, so its error bars cannot widen for "

@@ -17,7 +17,7 @@ from gapa_lightning.methods import trials
 from gapa_lightning.metrics import Coverage
 from gapa_lightning.modules import stand_ins
 from gapa_lightning.plots.outcomes import independent_count
-from tests.support import trainer
+from tests.support import QUICK, trainer
 from tests.tables import saved, tensors
 
 
@@ -98,6 +98,40 @@ def test_a_trend_that_the_model_carries_on_may_stop():
     x, y = encoded(levelling(50, 90))
     assert (calibrated(x).mean - y)[-50:].mean() > 10
     assert Coverage()(unwidened(calibrated)(x), y) < 0.4 and Coverage()(calibrated(x), y) > 0.9
+
+
+@pytest.mark.parametrize("kind", ["variational", "laplace", "bf16-true"])
+def test_every_method_and_precision_widens_for_later_rows_and_new_entities(kind, monkeypatch):
+    monkeypatch.setattr(stand_ins, "MOST_STEPS", 40)
+    table = drifting(0, 50).assign(store=[f"s{row % 12}" for row in range(500)])
+    data, backbone = (
+        TableDataModule(table, target="y", time="week", group="store"),
+        gl.BackboneModule(steps=30),
+    )
+    callback = gl.GAPACallback(noise="gaussian")
+    options = {"precision": kind, "callbacks": [callback]} if kind.endswith("true") else {}
+    trainer(max_epochs=None, check_val_every_n_epoch=99, **options).fit(backbone, data)
+    if options:
+        calibrated = callback.gapa
+    else:
+        module = gl.GAPAModule(backbone, steps=3) if kind == "variational" else gl.LaplaceModule(backbone)
+        trainer(max_epochs=1).fit(module, data)
+        calibrated = module._calibrated
+    widening = calibrated._request().earlier.widening
+    assert widening.growth.sum() > 0 and widening.new_entity is not None
+    later = drifting(60, 61).assign(store="s1")
+    assert calibrated.predict(later).std.mean() > 1.2 * calibrated.predict(later.assign(week=45)).std.mean()
+
+
+def test_two_ranks_of_an_nngp_widen_as_one_does():
+    later, found = drifting(50, 70), []
+    for options in ({}, {"devices": 2, "strategy": QUICK}):
+        module = gl.NNGPModule(depth=2, weight_variance=2.0, bias_variance=0.5, noise="gaussian")
+        trainer(max_epochs=1, **options).fit(
+            module, TableDataModule(drifting(0, 50), target="y", time="week")
+        )
+        found.append(module(torch.tensor(later[["week", "x"]].to_numpy("float32"))).std)
+    torch.testing.assert_close(*found, rtol=1e-3, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["network", "nngp"])
