@@ -307,9 +307,9 @@ class Calibrated(ABC):
                 measured = method.measure(inputs)
                 if (factors := measured.measurement.factors) is None:
                     raise no_covariance_error("select")
-                classes = (
-                    calibration and method.predicted(calibration, measured, inputs) if has_classes else None
-                )
+                classes: Any = None
+                if has_classes and calibration is not None:
+                    classes = method.predicted(calibration, measured, inputs)
                 loadings = label_loadings(covariance, factors, classes)
             yield loadings
 
