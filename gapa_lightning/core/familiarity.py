@@ -32,6 +32,10 @@ class Familiarity(Record, schema="familiarity"):
         edge = float(ordered[int(FAMILIAR * len(ordered))])
         return cls(ranked, 3 * float(ordered.median()), edge, max(edge, spread / 2))
 
+    @property
+    def usual(self) -> Tensor:
+        return self.ranked[self.ranked.shape[0] // 2]
+
     def novelty(self, distance: Tensor) -> Tensor:
         share = torch.searchsorted(self.ranked, distance).to(distance.dtype) / self.ranked.shape[0]
         return torch.where(distance.isnan(), distance, share)

@@ -30,7 +30,9 @@ def predict(
     familiarity, noise, floor, unfamiliar = calibration.familiarity, calibration.noise, None, None
     shared: dict[str, Any] = {"_conformal": calibration.conformal, "_axes": max(1, layout.ndim)}
     constant, raw_weight, distance_weight, highest_floor = calibration.weights_as(raw.dtype)
-    added = raw_weight * raw
+    added, widening = raw_weight * raw, calibration.widening
+    x = None if widening is None or inputs is None else inputs.tensors()[0]
+    tried = None if widening is None or x is None else widening.tried(x)
     if familiarity is not None and distance is not None:
         shape = [-1, *[1] * (mean.ndim - 1)] if mean.ndim else []
         if unpadded is None or calibration.examples is None:
@@ -47,24 +49,33 @@ def predict(
         distance = distance.reshape(shape)
         features = None if features is None else features.reshape(*distance.shape, features.shape[-1])
         if familiarity.lengthscale:
-            added = added.addcmul(distance_weight, familiarity.variance(distance))
+            counted = distance
+            if (
+                widening is not None
+                and widening.new_entity is not None
+                and x is not None
+                and tried is not None
+            ):
+                # A new entity's distance shows only that it has no input of its own.
+                counted = torch.where((tried & widening.is_new(x)).view(shape), familiarity.usual, distance)
+            added = added.addcmul(distance_weight, familiarity.variance(counted))
             unfamiliar = familiarity.floor(distance)
             floor = (highest_floor if blind is None else highest_floor + blind.view_as(raw)) * unfamiliar
     elif features is not None:
         features = features.view(-1, *[1] * (mean.ndim - 1), features.shape[-1])
-    common = backtested = None
-    if calibration.widening is not None and inputs is not None:
-        x, before = inputs.tensors()[0], raw.new_zeros(()) if floor is None else floor
-        if (backtested := calibration.widening.backtested(x)) is not None:
-            before = before * ~backtested.view([-1, *[1] * (mean.ndim - 1)][: mean.ndim])
-        floor = calibration.widening.floor(x, mean, before)
+    common = None
+    if widening is not None and x is not None:
+        before = raw.new_zeros(()) if floor is None else floor
+        if tried is not None:
+            before = before * ~tried.view([-1, *[1] * (mean.ndim - 1)][: mean.ndim])
+        floor = widening.floor(x, mean, before)
         common = floor - before
     if position is None and noise is not None and noise.steps:
         position = _steps(noise, layout, mean, first)
     total = layout.task.pooled(added, layout.class_axis) + constant
     seen = Conditions(mean, raw, total, distance, unfamiliar, features, position)
     batch = OutputBatch(
-        seen, added, floor, layout.positional, layout.class_axis, layout.link, factors, common, backtested
+        seen, added, floor, layout.positional, layout.class_axis, layout.link, factors, common, tried
     )
     return layout.task.predict(calibration, batch, **shared)
 

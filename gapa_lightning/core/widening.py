@@ -54,17 +54,18 @@ class Widening(Record, schema="widening"):
         """`(batch,)`: how long after `last` each row is."""
         return (x[:, self.time_input].double() - self.last).clamp_min(0)
 
-    def backtested(self, x: Tensor) -> Tensor | None:
-        """`(batch,)`: the later rows whose other inputs have left their range no further than the time has.
+    def tried(self, x: Tensor) -> Tensor | None:
+        """`(batch,)`: later rows and new entities whose inputs are no further out of range than their time.
 
-        They are unfamiliar only as the backtest's rows were, so it replaces the guess from their distance.
+        They are unfamiliar only as a trial's rows were, so its errors replace the guess from their distance.
         """
         if self.limits is None:
             return None
-        (low, high), horizon = self.limits, self.ahead(x) / self.span
+        low, high = self.limits
+        horizon = x.new_zeros(x.shape[0]) if self.growth is None else self.ahead(x) / self.span
         margin = (horizon[:, None] + MARGIN) * (high - low)
-        backtested = (horizon > 0) & ((x >= low - margin) & (x <= high + margin)).all(1)
-        return backtested if self.new_entity is None else backtested & ~self.is_new(x)
+        like_a_trial = horizon > 0 if self.new_entity is None else (horizon > 0) | self.is_new(x)
+        return like_a_trial & ((x >= low - margin) & (x <= high + margin)).all(1)
 
     def is_new(self, x: Tensor) -> Tensor:
         return x[:, self.entity_inputs].sum(1) == 0

@@ -100,7 +100,8 @@ class Trials:
         if widening.new_entity is not None and widening.entity_inputs is not None:
             # The method may see by itself that these rows are unfamiliar.
             x = self.x.index_fill(1, widening.entity_inputs, 0).to(method.device)
-            own: Any = method.predict(calibration, Inputs((x,)))
+            unwidened = replace(widening, new_entity=0 * widening.new_entity).to(method.device)
+            own: Any = method.predict(replace(calibration, widening=unwidened), Inputs((x,)))
             spread = (own._temperature if has_classes else own.std).reshape(len(x), -1)[:, : len(unit)]
             lacking = unit * widening.new_entity - spread.mean(0).square().cpu()
             widening = replace(widening, new_entity=lacking.clamp_min(0))

@@ -103,7 +103,7 @@ def _table_trials(
     both = torch.cat([x, x_val]), torch.cat([y, y_val])
     # Known entities are on both sides of a split.
     units = torch.arange(len(both[0])) if entity_inputs else torch.cat([entities, val_entities])
-    widening, held = Widening(), scramble(units) % 4 == 0
+    widening, held = Widening(limits=torch.stack(both[0].aminmax(dim=0))), scramble(units) % 4 == 0
     if time is not None:
         last = max(float(rows.features.dense[:, time].max()) for rows in (train, val))
         whole = val.structure.group is not None and not entity_inputs
@@ -165,8 +165,7 @@ def _backtest(
         figures = [[e.size() / size, float((e.values <= size).double().mean())] for e, size in pairs]
         means = torch.tensor(figures).mean(0)[: 1 + y.is_floating_point()].tolist()
         backtest.append([float(ahead[within].max()), float(within.sum()), *means])
-    widening = replace(widening, span=span, backtest=backtest, limits=torch.stack(x.aminmax(dim=0)))
-    return replace(widening, growth=torch.stack(growth, 1))
+    return replace(widening, span=span, backtest=backtest, growth=torch.stack(growth, 1))
 
 
 def _new_entities(widening: Widening, learner: Learner, x: Tensor, y: Tensor, held: Tensor) -> Widening:

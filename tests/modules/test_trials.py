@@ -149,6 +149,19 @@ def test_known_and_new_entities_each_get_error_bars_that_hold(kind):
         assert page.split("Coverage by category")[1].split("least certain")[0].count("<tr>") > 20
 
 
+def test_new_entities_get_the_width_that_was_measured_however_unfamiliar_they_look():
+    def alike(first, last, each):
+        table = stores(first, last, each)
+        return table.assign(
+            x=table["x"].round(), y=table["x"].round() + np.random.default_rng(1).normal(size=len(table))
+        )
+
+    calibrated, encoded, _ = fit("network", alike(0, 20, 50))
+    x, y = encoded(alike(100, 500, 2))
+    assert calibrated(x).novelty.median() > 0.99 and 0.85 < Coverage()(calibrated(x), y) < 0.96
+    assert calibrated(x.index_fill(1, torch.tensor(0), 30)).std.min() > 3
+
+
 def test_members_leave_out_whole_entities_and_their_errors_join_the_calibration(monkeypatch):
     seen, measured = [], trials.OutOfFold.measured
 

@@ -47,7 +47,7 @@ class OutputBatch(NamedTuple):
         floor: What the total gains far from the data.
         positional, class_axis, link: As in `OutputLayout`.
         factors: As in `Measurement`.
-        backtested: The rows `(batch,)` whose floor takes the place of a widening by their leverage.
+        tried: The rows `(batch,)` whose floor takes the place of a widening by their leverage.
         common: The part of `floor` that is one error for all rows, as a drift in time is.
     """
 
@@ -59,7 +59,7 @@ class OutputBatch(NamedTuple):
     link: str | None
     factors: Tensor | None = None
     common: Tensor | None = None
-    backtested: Tensor | None = None
+    tried: Tensor | None = None
 
 
 class Task:

@@ -82,7 +82,7 @@ class Regression(Task, name="regression"):
         covariance, factors, moved = fitted.covariance, batch.factors, None
         if covariance is not None and factors is not None and covariance.edge is not None:
             factor = covariance.widening(factors)
-            factor = factor if batch.backtested is None else factor.masked_fill(batch.backtested, 1)
+            factor = factor if batch.tried is None else factor.masked_fill(batch.tried, 1)
             variance = variance * factor.view([-1, *[1] * (mean.ndim - 1)][: mean.ndim])
         if floor is not None:
             variance = variance + floor
