@@ -59,7 +59,7 @@ class LabellingTrainer(Trainer):
             count: Number of rows to choose.
             ckpt_path: The run's checkpoint.
             labelled: A table of the rows that have labels already, such as the run's own. It makes for a
-                better choice.
+                better choice where targets have little noise.
             output: The .csv or .parquet file, which must not exist.
         """
         check_format(path := _unused(output, "select"))

@@ -31,8 +31,10 @@ def predict(
     shared: dict[str, Any] = {"_conformal": calibration.conformal, "_axes": max(1, layout.ndim)}
     constant, raw_weight, distance_weight, highest_floor = calibration.weights_as(raw.dtype)
     added, widening = raw_weight * raw, calibration.widening
-    x = None if widening is None or inputs is None else inputs.tensors()[0]
-    tried = None if widening is None or x is None else widening.tried(x)
+    x = tried = new = None
+    if widening is not None and inputs is not None:
+        tried = widening.tried(x := inputs.tensors()[0])
+        new = None if tried is None or widening.new_entity is None else tried & widening.is_new(x)
     if familiarity is not None and distance is not None:
         shape = [-1, *[1] * (mean.ndim - 1)] if mean.ndim else []
         if unpadded is None or calibration.examples is None:
@@ -49,15 +51,8 @@ def predict(
         distance = distance.reshape(shape)
         features = None if features is None else features.reshape(*distance.shape, features.shape[-1])
         if familiarity.lengthscale:
-            counted = distance
-            if (
-                widening is not None
-                and widening.new_entity is not None
-                and x is not None
-                and tried is not None
-            ):
-                # A new entity's distance shows only that it has no input of its own.
-                counted = torch.where((tried & widening.is_new(x)).view(shape), familiarity.usual, distance)
+            # A new entity's distance shows only that it has no input of its own.
+            counted = distance if new is None else torch.where(new.view(shape), familiarity.usual, distance)
             added = added.addcmul(distance_weight, familiarity.variance(counted))
             unfamiliar = familiarity.floor(distance)
             floor = (highest_floor if blind is None else highest_floor + blind.view_as(raw)) * unfamiliar

@@ -23,10 +23,8 @@ MOST_VARIANCE = 100.0
 
 def select(pool: Iterable[Tensor], count: int, labelled: Iterable[Tensor] | None, progress: bool) -> Tensor:
     """Positions in the pool, best first. Batches are loadings, `(rows, rank)` in units of a label's noise."""
-    known, candidates = (
-        Sample(LABELLED),
-        Sample(max(CANDIDATES_PER_ROW * count, 0 if labelled is None else CANDIDATES)),
-    )
+    known = Sample(LABELLED)
+    candidates = Sample(max(CANDIDATES_PER_ROW * count, 0 if labelled is None else CANDIDATES))
     for positions, loadings in _numbered(labelled or (), "labelled rows"):
         known.add(scramble(positions), loadings)
     rows = 0

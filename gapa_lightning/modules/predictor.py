@@ -113,7 +113,7 @@ class PredictorModule(EitherModule):
         Args:
             pool: A tensor of inputs, or a loader with or without targets.
             count: How many rows to choose.
-            labelled: The rows that have labels already, which make for a better choice.
+            labelled: The rows that have labels already, from which the choice keeps away.
 
         Returns:
             `(count,)` distinct positions in the pool, best first.
