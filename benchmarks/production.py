@@ -74,17 +74,25 @@ def entities(model, seed):
                 yield f"{name}, {kind}", outcomes(calibrated, data, rows, target).mean().to_dict()
 
 
+def ridership():
+    columns = ["ridership", "Austin", "Clark_Lake", "Belmont", "Monroe", "temp", "percip", "date"]
+    return load("modeldata", "Chicago")[columns]
+
+
+def daily_births(name):
+    return load("mosaicData", name)[["date", "births"]]
+
+
 def timed_tables():
     """The past, the future, the target, which future rows are near, and the options."""
     computers = load("Ecdat", "Computers")
     past, future = computers[computers.trend <= 20], computers[computers.trend > 20]
     past = past.sample(1200, random_state=0).sort_values("trend", kind="stable")
     yield "Computers", past, future, "price", future.trend <= 23, {"time": "trend"}
-    chicago = load("modeldata", "Chicago")
-    chicago = chicago[["ridership", "Austin", "Clark_Lake", "Belmont", "Monroe", "temp", "percip", "date"]]
+    chicago = ridership()
     past, future = chicago[chicago.date.between("2010", "2014")], chicago[chicago.date > "2014"]
     yield "Chicago", past, future, "ridership", future.date < "2014-10", {}
-    births = load("mosaicData", "Births")[["date", "births"]]
+    births = daily_births("Births")
     past, future = births[births.date.between("1979", "1984")], births[births.date > "1984"]
     yield "Births", past, future, "births", future.date < "1985", {}
 
@@ -93,36 +101,18 @@ def other_periods():
     """Likewise. The first fifth of each future is near."""
     homes = load("ggplot2", "txhousing").dropna()
     homes = homes[homes.city.isin(homes.city.value_counts().index[:12])].sort_values("date", kind="stable")
-    stations = ["ridership", "Austin", "Clark_Lake", "Belmont", "Monroe", "temp", "percip", "date"]
+    homes = homes[["city", "date", "month", "median", "inventory"]]
     for name, table, target, years, options in (
-        ("Births", load("mosaicData", "Births")[["date", "births"]], "births", (1969, 1974, 1979, 1984), {}),
-        (
-            "BirthsSSA",
-            load("mosaicData", "BirthsSSA")[["date", "births"]],
-            "births",
-            (2000, 2004, 2008, 2012),
-            {},
-        ),
-        ("Chicago", load("modeldata", "Chicago")[stations], "ridership", (2001, 2004, 2007, 2010), {}),
-        (
-            "Texas",
-            homes[["city", "date", "month", "median", "inventory"]],
-            "median",
-            (2000, 2005, 2010, 2015),
-            {"time": "date"},
-        ),
+        ("Births", daily_births("Births"), "births", (1969, 1974, 1979, 1984), {}),
+        ("BirthsSSA", daily_births("BirthsSSA"), "births", (2000, 2004, 2008, 2012), {}),
+        ("Chicago", ridership(), "ridership", (2001, 2004, 2007, 2010), {}),
+        ("Texas", homes, "median", (2000, 2005, 2010, 2015), {"time": "date"}),
     ):
         period = np.searchsorted(years, table["date"].astype(str).str[:4].astype(int), side="right")
         for number in (1, 2):
             past, future = table[period == number], table[period == number + 1]
-            yield (
-                f"{name} {years[number]}",
-                past,
-                future,
-                target,
-                future["date"].rank(pct=True) <= 0.2,
-                options,
-            )
+            near = future["date"].rank(pct=True) <= 0.2
+            yield f"{name} {years[number]}", past, future, target, near, options
 
 
 def later_months(model, seed, tables=timed_tables):

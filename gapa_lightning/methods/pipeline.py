@@ -290,16 +290,23 @@ class Calibrated(ABC):
         if not isinstance(count, Integral) or count < 1:
             raise GAPAError(f"count is {count!r}. Pass a whole number of at least 1.")
         progress = sys.stderr.isatty()
-        known = None if labelled is None else self._loadings(labelled, progress)
         with torch.inference_mode(False):
-            return select(self._loadings(pool, progress), int(count), known, progress)
+            method, calibration = self._method(), self._request().earlier
+            method.all_factors = True
+            covariance = ((calibration and calibration.covariance) or Covariance.plain()).whole()
+            read = partial(self._loadings, method, calibration, covariance, progress)
+            return select(read(pool), int(count), None if labelled is None else read(labelled), progress)
 
-    def _loadings(self, rows: Any, progress: bool) -> Iterator[Tensor]:
+    def _loadings(
+        self,
+        method: Method,
+        calibration: Calibration | None,
+        covariance: Covariance,
+        progress: bool,
+        rows: Any,
+    ) -> Iterator[Tensor]:
         """For each batch, what its labels would tell."""
         rows = needed(self._table).inputs(rows) if is_table(rows) else rows
-        method, calibration = self._method(), self._request().earlier
-        covariance = ((calibration and calibration.covariance) or Covariance.plain()).whole()
-        method.all_factors, has_classes = True, method.layout.task.has_classes
         calls = _in_parts(rows, method.device) if hasattr(rows, "shape") else self._calls(rows)
         for inputs in tqdm(calls, "GAPA: reading rows", leave=False, disable=not progress):
             inputs = self._converted(inputs)
@@ -308,7 +315,7 @@ class Calibrated(ABC):
                 if (factors := measured.measurement.factors) is None:
                     raise no_covariance_error("select")
                 classes: Any = None
-                if has_classes and calibration is not None:
+                if method.layout.task.has_classes and calibration is not None:
                     classes = method.predicted(calibration, measured, inputs)
                 loadings = label_loadings(covariance, factors, classes)
             yield loadings
